@@ -1,0 +1,136 @@
+"""A set of elements of one array, and how to take it out and put it back."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+Runs = tuple[tuple[int, int], ...]
+"""Positions along one axis, as ascending `(start, stop)` pairs that do not touch."""
+
+Box = tuple[Runs, ...]
+"""The product of one `Runs` per axis."""
+
+# Up to here a few copies of contiguous memory beat one gather or scatter.
+_FEW_RUNS = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Region:
+    """Disjoint boxes in an array of `shape`.
+
+    Its elements join into one array: a single box keeps the array's rank, and several (an L
+    shape, say) are laid end to end in a vector.
+    """
+
+    shape: tuple[int, ...]
+    boxes: tuple[Box, ...]
+
+    @classmethod
+    def all(cls, shape: tuple[int, ...]) -> Self:
+        return cls(shape, (tuple(((0, length),) for length in shape),))
+
+    @classmethod
+    def along(cls, shape: tuple[int, ...], axis: int, runs: Runs) -> Self:
+        """The slices `runs` of one axis, and the whole of the others."""
+        box = tuple(runs if i == axis else ((0, length),) for i, length in enumerate(shape))
+        return cls(shape, (box,))
+
+    @property
+    def size(self) -> int:
+        return sum(math.prod(_box_shape(box)) for box in self.boxes)
+
+    @property
+    def joined_shape(self) -> tuple[int, ...]:
+        return _box_shape(self.boxes[0]) if len(self.boxes) == 1 else (self.size,)
+
+    @property
+    def cut_axes(self) -> tuple[int, ...]:
+        return tuple(
+            axis
+            for axis, length in enumerate(self.shape)
+            if any(box[axis] != ((0, length),) for box in self.boxes)
+        )
+
+    @property
+    def whole(self) -> bool:
+        return self.joined_shape == self.shape
+
+    def take(self, array: Any) -> Any:
+        """This region of `array`, joined."""
+        if self.whole:
+            return array
+        taken = [_take(array, box) for box in self.boxes]
+        return taken[0] if len(taken) == 1 else jnp.concatenate([part.ravel() for part in taken])
+
+    def put(self, array: Any, joined: Any) -> Any:
+        """A copy of `array` with `joined` in this region."""
+        if self.whole:
+            return joined
+        if len(self.boxes) == 1:
+            return _put(array, self.boxes[0], joined)
+        start = 0
+        for box in self.boxes:
+            shape = _box_shape(box)
+            stop = start + math.prod(shape)
+            array = _put(array, box, joined[start:stop].reshape(shape))
+            start = stop
+        return array
+
+    def __str__(self) -> str:
+        if self.whole:
+            return ""
+        rank = max(self.cut_axes, default=-1) + 1
+        return "+".join(
+            f"[{', '.join(map(_runs_text, box[:rank], self.shape))}]" for box in self.boxes
+        )
+
+
+def positions(runs: Runs) -> np.ndarray:
+    return np.concatenate([np.arange(start, stop) for start, stop in runs])
+
+
+def _box_shape(box: Box) -> tuple[int, ...]:
+    return tuple(sum(stop - start for start, stop in runs) for runs in box)
+
+
+def _runs_text(runs: Runs, length: int) -> str:
+    if runs == ((0, length),):
+        return ":"
+    texts = [str(start) if stop == start + 1 else f"{start}:{stop}" for start, stop in runs]
+    return "|".join(texts if len(texts) <= 4 else [*texts[:2], "...", texts[-1]])
+
+
+def _take(array: Any, box: Box) -> Any:
+    for axis, runs in enumerate(box):
+        if runs == ((0, array.shape[axis]),):
+            continue
+        if len(runs) <= _FEW_RUNS:
+            array = jnp.concatenate(
+                [lax.slice_in_dim(array, *run, axis=axis) for run in runs], axis
+            )
+        else:
+            array = jnp.take(array, positions(runs), axis, mode="clip")
+    return array
+
+
+def _put(array: Any, box: Box, joined: Any) -> Any:
+    cuts = [axis for axis, runs in enumerate(box) if runs != ((0, array.shape[axis]),)]
+    axis, runs = cuts[0], box[cuts[0]]
+    if len(cuts) > 1:
+        slab = Region.along(array.shape, axis, runs).take(array)
+        joined = _put(slab, (*box[:axis], ((0, slab.shape[axis]),), *box[axis + 1 :]), joined)
+    if len(runs) > _FEW_RUNS:
+        where = (slice(None),) * axis + (positions(runs),)
+        return (
+            jnp.asarray(array).at[where].set(joined, indices_are_sorted=True, unique_indices=True)
+        )
+    offset = 0
+    for start, stop in runs:
+        part = lax.slice_in_dim(joined, offset, offset + stop - start, axis=axis)
+        array = lax.dynamic_update_slice_in_dim(array, part, start, axis)
+        offset += stop - start
+    return array

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.extend.core import jaxprs_in_params
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from unifreeze.grad.flat import differentiate
@@ -395,3 +395,16 @@ def test_a_nan_gradient_of_a_frozen_row_stays_out():
     assert np.isnan(jax.grad(fn, has_aux=True)([table])[0][0][0]).all()
     (_, _, [gradient]), _ = run(fn, [table], [along(table, (19, 23))])
     assert_close(gradient, np.float32([[1], [0], [0], [2]]).repeat(WIDTH, 1))
+
+
+@pytest.mark.parametrize("spec", [P("x"), P(None, "x")], ids=["rows", "columns"])
+def test_shardings_in_the_types(spec):
+    def fn(arrays):
+        rows = arrays[0].at[np.arange(14, 20)].get(out_sharding=P())
+        return stack_loss([jax.sharding.reshard(array, P()) for array in arrays[1:]], rows)
+
+    devices = jax.devices()[:4]
+    mesh = jax.make_mesh((len(devices),), ("x",), (AxisType.Explicit,), devices=devices)
+    with jax.set_mesh(mesh):
+        arrays = jax.device_put([TABLE[:20], W, B], [spec, P(None, "x"), P()])
+        check(fn, arrays, [along(arrays[0], (17, 20)), *LAST])

@@ -1,6 +1,6 @@
 """Reading and replaying jaxprs. Whatever differs between JAX versions is here."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,7 +21,7 @@ def opened(jaxpr: Any) -> tuple[Jaxpr, dict[Var, Any]]:
 
 
 @contextmanager
-def context(eqn: JaxprEqn) -> Iterator[None]:
+def _context(eqn: JaxprEqn) -> Iterator[None]:
     """The settings that `eqn` was traced under, and its place in tracebacks and profiles."""
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
     with (
@@ -37,6 +37,29 @@ def bind(eqn: JaxprEqn, args: Sequence[Any], **changes: Any) -> list[Any]:
     functions, params = found if isinstance(found, tuple) else ((), found)
     results = eqn.primitive.bind(*functions, *args, **params)
     return list(results) if eqn.primitive.multiple_results else [results]
+
+
+def _read(atom: Any, env: dict[Var, Any]) -> Any:
+    return atom.val if isinstance(atom, Literal) else env[atom]
+
+
+def evaluate(
+    eqns: Sequence[JaxprEqn],
+    env: dict[Var, Any],
+    results: Sequence[Any],
+    apply: Callable[[JaxprEqn, list[Any]], list[Any]] = bind,
+) -> list[Any]:
+    """The values of `results` after `eqns`, which add theirs to `env`."""
+    for eqn in eqns:
+        with _context(eqn):
+            values = apply(eqn, [_read(atom, env) for atom in eqn.invars])
+        env.update(zip(eqn.outvars, values, strict=True))
+    return [_read(atom, env) for atom in results]
+
+
+def place(eqn: JaxprEqn) -> str:
+    """The file and line that `eqn` came from."""
+    return source_info_util.summarize(eqn.source_info)
 
 
 def scan_arity(eqn: JaxprEqn) -> tuple[int, int]:
@@ -58,10 +81,14 @@ def variables(atoms: Iterable[Any]) -> list[Var]:
     return [atom for atom in atoms if not isinstance(atom, Literal)]
 
 
+def inside(eqn: JaxprEqn) -> Iterator[Jaxpr]:
+    return jaxprs_in_params(eqn.params)
+
+
 def nested(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
     """`eqn` and every equation inside it."""
     yield eqn
-    for jaxpr in jaxprs_in_params(eqn.params):
+    for jaxpr in inside(eqn):
         for inner in jaxpr.eqns:
             yield from nested(inner)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding
 
 from unifreeze.grad import jaxprs, lookup
@@ -32,16 +32,10 @@ class Replay:
         targets = [var for var, keep in zip(jaxpr.outvars, wanted, strict=True) if keep]
         _, needed = jaxprs.ancestry(jaxpr.eqns, targets, effects=True)
 
-        def read(atom: Any) -> Value:
-            return atom.val if isinstance(atom, Literal) else env[atom]
+        def apply(eqn: JaxprEqn, args: list[Value]) -> list[Value]:
+            return self._apply(eqn, args, [var in needed for var in eqn.outvars])
 
-        for eqn in jaxpr.eqns:
-            with jaxprs.context(eqn):
-                results = self._apply(
-                    eqn, [read(atom) for atom in eqn.invars], [v in needed for v in eqn.outvars]
-                )
-            env.update(zip(eqn.outvars, results, strict=True))
-        return [read(atom) for atom in jaxpr.outvars]
+        return jaxprs.evaluate(jaxpr.eqns, env, jaxpr.outvars, apply)
 
     def densify(self, value: Value, reason: str) -> Any:
         if isinstance(value, Sliced):
@@ -85,12 +79,23 @@ def _constrain(value: Value, sharding: Any) -> Value:
 
 def _placed(value: Value, sharding: Any, place: Callable[[Any], Any]) -> Value:
     """`place` applied to a value, but not to a slice that the devices could not share evenly."""
-    if isinstance(value, Sliced) and not (
-        isinstance(sharding, NamedSharding)
-        and all(axis is None for i, axis in enumerate(sharding.spec) if i in value.region.cut_axes)
-    ):
+    if isinstance(value, Sliced) and not _fits(value, sharding):
         return Sliced(place(value.base), value.live, value.box, value.source)
     return jax.tree.map(place, value)
+
+
+def _fits(value: Sliced, sharding: Any) -> bool:
+    """Whether `sharding` leaves the cut axes alone."""
+    cut = value.region.cut_axes
+    return isinstance(sharding, NamedSharding) and all(
+        names is None for axis, names in enumerate(sharding.spec) if axis in cut
+    )
+
+
+def _reshard(replay: Replay, eqn: JaxprEqn, args: list[Value], _: Any) -> list[Value] | None:
+    return (
+        _elementwise(replay, eqn, args, _) if _fits(args[0], eqn.params["dst_sharding"]) else None
+    )
 
 
 def _sharding_constraint(_: Replay, eqn: JaxprEqn, args: list[Value], __: Any) -> list[Value]:
@@ -133,6 +138,7 @@ _RULES: dict[str, Rule] = {
     "slice": _slice,
     "transpose": _transpose,
     "sharding_constraint": _sharding_constraint,
+    "reshard": _reshard,
     "convert_element_type": _elementwise,
     "copy": _elementwise,
     "name": _elementwise,

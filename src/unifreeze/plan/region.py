@@ -1,12 +1,15 @@
 """A set of elements of one array, and how to take it out and put it back."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec, auto_axes
 
 Runs = tuple[tuple[int, int], ...]
 """Positions along one axis, as ascending `(start, stop)` pairs that do not touch."""
@@ -63,6 +66,10 @@ class Region:
         """This region of `array`, joined."""
         if self.whole:
             return array
+        if sharding := self._awkward_sharding(array):
+            spec = [None if i in self.cut_axes else names for i, names in enumerate(sharding.spec)]
+            joined = PartitionSpec(*spec) if len(self.boxes) == 1 else PartitionSpec()
+            return _automatically(self.take, NamedSharding(sharding.mesh, joined), array)
         taken = [_take(array, box) for box in self.boxes]
         return taken[0] if len(taken) == 1 else jnp.concatenate([part.ravel() for part in taken])
 
@@ -70,6 +77,8 @@ class Region:
         """A copy of `array` with `joined` in this region."""
         if self.whole:
             return joined
+        if sharding := self._awkward_sharding(array):
+            return _automatically(self.put, sharding, array, joined)
         if len(self.boxes) == 1:
             return _put(array, self.boxes[0], joined)
         start = 0
@@ -79,6 +88,32 @@ class Region:
             array = _put(array, box, joined[start:stop].reshape(shape))
             start = stop
         return array
+
+    def add(self, array: Any, joined: Any) -> Any:
+        """A copy of `array` with `joined` added in this region.
+
+        Make updates with this: XLA turns `params + add(zeros, update)` into a write of the region
+        alone, where with `put` it would go over the whole array.
+        """
+        if self.whole:
+            return array + joined
+        if sharding := self._awkward_sharding(array):
+            return _automatically(self.add, sharding, array, joined)
+        if len(self.boxes) > 1 or len(self.cut_axes) > 1:
+            return self.put(array, self.take(array) + joined)
+        [axis] = self.cut_axes
+        runs = self.boxes[0][axis]
+        where = (slice(None),) * axis + (slice(*runs[0]) if len(runs) == 1 else positions(runs),)
+        return (
+            jnp.asarray(array).at[where].add(joined, indices_are_sorted=True, unique_indices=True)
+        )
+
+    def _awkward_sharding(self, array: Any) -> NamedSharding | None:
+        """The sharding of `array`, if its type holds one that JAX cannot follow through a cut."""
+        sharding = jax.typeof(array).sharding
+        sharded = {axis for axis, names in enumerate(sharding.spec) if names is not None}
+        contiguous = len(self.boxes) == 1 and all(len(runs) == 1 for runs in self.boxes[0])
+        return sharding if sharded and (sharded & set(self.cut_axes) or not contiguous) else None
 
     def __str__(self) -> str:
         if self.whole:
@@ -91,6 +126,11 @@ class Region:
 
 def positions(runs: Runs) -> np.ndarray:
     return np.concatenate([np.arange(start, stop) for start, stop in runs])
+
+
+def _automatically(fn: Callable[..., Any], result: NamedSharding, *arrays: Any) -> Any:
+    """`fn(*arrays)`, leaving it to the compiler to move data between devices."""
+    return auto_axes(fn, out_sharding=result)(*arrays)
 
 
 def _box_shape(box: Box) -> tuple[int, ...]:

@@ -1,0 +1,196 @@
+"""What a spec is made of. Every value prints as the text that parses back to it."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+FROZEN = "frozen"
+TRAIN = "train"
+
+WORD = re.compile(r"[\w*-]+")
+
+
+class Span(NamedTuple):
+    """Where something stands in the text of a spec."""
+
+    text: str
+    start: int
+    stop: int
+
+    @property
+    def line(self) -> int:
+        return self.text.count("\n", 0, self.start) + 1
+
+    @property
+    def column(self) -> int:
+        return self.start - self.text.rfind("\n", 0, self.start)
+
+    def underlined(self) -> str:
+        """The line, or the part of it nearby, with carets under the span."""
+        first = max(self.start - self.column + 1, self.start - 70)
+        shown = self.text[first : self.start + 90].split("\n")[0]
+        shown = "".join(char if char.isprintable() else " " for char in shown)
+        width = max(1, min(self.stop - self.start, len(shown) - (self.start - first)))
+        return f"    {shown}\n    {' ' * (self.start - first)}{'^' * width}"
+
+
+@dataclass(frozen=True)
+class _Placed:
+    span: Span | None = field(default=None, compare=False, repr=False, kw_only=True)
+
+
+@dataclass(frozen=True)
+class Name(_Placed):
+    """One segment. Unless it is `exact`, a `*` in it stands for any text."""
+
+    text: str
+    exact: bool = False
+
+    @classmethod
+    def literal(cls, text: str) -> "Name":
+        """The plainest spelling of the segment `text`."""
+        return cls(text, exact="*" in text or not WORD.fullmatch(text))
+
+    @property
+    def is_glob(self) -> bool:
+        return "*" in self.text and not self.exact
+
+    def __str__(self) -> str:
+        return json.dumps(self.text, ensure_ascii=False) if self.exact else self.text
+
+
+@dataclass(frozen=True)
+class Deep(_Placed):
+    def __str__(self) -> str:
+        return "**"
+
+
+@dataclass(frozen=True)
+class Role(_Placed):
+    name: str
+
+    def __str__(self) -> str:
+        return f"@{self.name}"
+
+
+@dataclass(frozen=True)
+class Regex(_Placed):
+    pattern: str
+
+    def __str__(self) -> str:
+        return f're"{self.pattern}"'
+
+
+@dataclass(frozen=True)
+class Choice(_Placed):
+    options: "tuple[tuple[Step, ...], ...]"
+
+    def __str__(self) -> str:
+        return "{" + ",".join(map(_steps_text, self.options)) + "}"
+
+
+class Bound(NamedTuple):
+    """A number in brackets. The sign is kept apart because `-0` means the end."""
+
+    count: int  # pyright: ignore[reportIncompatibleMethodOverride]
+    from_end: bool = False
+
+    def __str__(self) -> str:
+        return f"-{self.count}" if self.from_end else str(self.count)
+
+
+class Slice(NamedTuple):
+    start: Bound | None = None
+    stop: Bound | None = None
+    step: int = 1
+
+    def __str__(self) -> str:
+        start, stop = ("" if end is None else str(end) for end in (self.start, self.stop))
+        return f"{start}:{stop}" + ("" if self.step == 1 else f":{self.step}")
+
+
+@dataclass(frozen=True)
+class Index(_Placed):
+    items: tuple[Bound | Slice, ...]
+
+    def __str__(self) -> str:
+        return f"[{', '.join(map(str, self.items))}]"
+
+
+Step = Name | Deep | Role | Regex | Choice | Index
+
+
+@dataclass(frozen=True)
+class Selector(_Placed):
+    steps: tuple[Step, ...]
+    optional: bool = False
+
+    def __str__(self) -> str:
+        return _steps_text(self.steps) + "?" * self.optional
+
+
+@dataclass(frozen=True)
+class Selection:
+    selectors: tuple[Selector, ...]
+    excepted: tuple[Selector, ...] = ()
+
+    def __str__(self) -> str:
+        lists = (", ".join(map(str, part)) for part in (self.selectors, self.excepted) if part)
+        return " except ".join(lists)
+
+
+EVERYTHING = Selection((Selector((Deep(),)),))
+
+
+@dataclass(frozen=True)
+class Rule:
+    selection: Selection
+    label: str
+    lr: float = 1.0
+    decay: float | None = None
+    start: int = 0
+
+    def __str__(self) -> str:
+        words = ["freeze" if self.label == FROZEN else "train", str(self.selection)]
+        if self.label not in (FROZEN, TRAIN):
+            words += ["as", str(Name.literal(self.label))]
+        if self.lr != 1:
+            words += ["lr", repr(self.lr)]
+        if self.decay is not None:
+            words += ["decay", repr(self.decay)]
+        if self.start:
+            words += ["from", str(self.start)]
+        return " ".join(words)
+
+
+@dataclass(frozen=True)
+class Definition(_Placed):
+    """`@name = SELECTORS`"""
+
+    name: str
+    selection: Selection
+
+    def __str__(self) -> str:
+        return f"@{self.name} = {self.selection}"
+
+
+@dataclass(frozen=True)
+class Stacked:
+    """`stacked SELECTORS axis N`"""
+
+    selectors: tuple[Selector, ...]
+    axis: int
+
+    def __str__(self) -> str:
+        return f"stacked {Selection(self.selectors)} axis {self.axis}"
+
+
+Statement = Rule | Definition | Stacked
+
+
+def _steps_text(steps: tuple[Step, ...]) -> str:
+    return "".join(
+        str(step) if i == 0 or isinstance(step, Index) else f".{step}"
+        for i, step in enumerate(steps)
+    )

@@ -1,0 +1,161 @@
+"""From the leaves that a walk found to the view: addresses, natures and frameworks."""
+
+import functools
+import re
+from collections import defaultdict
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from unifreeze.backends.base import Backend, Keys
+from unifreeze.backends.registry import PYTREE, frameworks, traits
+from unifreeze.backends.walk import Found, Walk
+from unifreeze.view.leaf import Leaf, Nature, Path
+from unifreeze.view.view import View
+
+STATE_COLLECTIONS = frozenset(
+    {"batch_stats", "state", "cache", "intermediates", "perturbations", "losses", "params_axes"}
+    | {"moving_stats", "spectral_stats", "model_state", "opt_state", "step", "rngs", "BatchStat"}
+)
+_STATE_NAMES = ("running_", "num_batches_tracked", "moving_mean", "moving_var")
+_SEPARATORS = re.compile(r"[./]")
+
+
+def describe(walk: Walk, plain_backend: Backend | None) -> View:
+    addresses = _Addresses(walk)
+    guessed = _guess_frameworks(walk.found) if plain_backend is None else {}
+    leaves = []
+    for found in walk.found:
+        backend = found.backend or plain_backend or guessed[found.keys[:-2]]
+        address, collection = addresses.of(found.keys)
+        shape, dtype, nature = _classify(found.value, traits(backend).filters_leaves)
+        sibling = address[collection - 1] if collection else None
+        name = address[-1] if address else ""
+        state = found.state or sibling in STATE_COLLECTIONS or name.startswith(_STATE_NAMES)
+        home = ()
+        if state and nature is not Nature.SETTING:
+            nature, home = Nature.STATE, addresses.home(found.keys, address, collection)
+        elif collection and nature is Nature.PARAMETER:
+            nature = Nature.EXTRA
+        leaves.append(
+            Leaf(
+                address,
+                tuple(map(str, found.keys)),
+                shape,
+                dtype,
+                nature,
+                backend.name,
+                found.kind,
+                collection,
+                home,
+                addresses.aliases(found.keys),
+                traits(backend).bare_is_first,
+            )
+        )
+    return View(_with_bare_statistics(leaves))
+
+
+class _Addresses:
+    def __init__(self, walk: Walk) -> None:
+        self._walk = walk
+        # Containers that hold `params` and its siblings. A `params` inside one is just a name.
+        holders = {
+            found.keys[:depth]
+            for found in walk.found
+            if "params" in found.keys[: found.plain]
+            and (depth := found.keys.index("params")) < len(found.keys) - 1
+        }
+        self._holders = {h for h in holders if not any(h[:i] in holders for i in range(len(h)))}
+        self._depths = sorted({len(holder) for holder in self._holders})
+        self._tied: dict[Keys, list[Keys]] = defaultdict(list)
+        for alias, holder in walk.ties.items():
+            self._tied[holder].append(alias)
+
+    def of(self, keys: Keys) -> tuple[Path, int]:
+        """The address, and how much of it leads to a sibling of `params`."""
+        for depth in self._depths:
+            if depth < len(keys) and keys[:depth] in self._holders:
+                if keys[depth] == "params":
+                    return _split(keys[:depth] + keys[depth + 1 :]), 0
+                return _split(keys), len(_split(keys[:depth])) + 1
+        return _split(keys), 0
+
+    def home(self, keys: Keys, address: Path, collection: int) -> Path:
+        for depth in range(len(keys) + 1) if self._walk.homes else ():
+            anchor = self._walk.anchors.get(self._walk.homes.get(keys[:depth]))
+            if anchor is not None:
+                return self.of(anchor + keys[depth:])[0]
+        return address[: collection - 1] + address[collection:] if collection else address
+
+    def aliases(self, keys: Keys) -> tuple[Path, ...]:
+        if not self._tied:
+            return ()
+        return tuple(
+            self.of(alias + keys[depth:])[0]
+            for depth in range(len(keys) + 1)
+            for alias in self._tied.get(keys[:depth], ())
+        )
+
+
+def _split(keys: Keys) -> Path:
+    return tuple(segment for key in keys for segment in _segments(key))
+
+
+@functools.lru_cache(maxsize=2**16, typed=True)
+def _segments(key: Any) -> Path:
+    if isinstance(key, tuple):
+        return _split(key)
+    return tuple(part.removeprefix("~") for part in _SEPARATORS.split(str(key)) if part != "~")
+
+
+def _classify(value: Any, filtered: bool) -> tuple[tuple[int, ...], Any, Nature]:
+    dtype = getattr(value, "dtype", None)
+    if dtype is not None and isinstance(shape := getattr(value, "shape", None), tuple):
+        return tuple(shape), dtype, _dtype_nature(dtype, filtered)
+    if isinstance(value, (bool, int, float, complex)) and not filtered:
+        dtype = jax.dtypes.canonicalize_dtype(np.dtype(type(value)))
+        return (), dtype, _dtype_nature(dtype, filtered)
+    return (), None, Nature.SETTING
+
+
+@functools.cache
+def _dtype_nature(dtype: Any, filtered: bool) -> Nature:
+    if jnp.issubdtype(dtype, jnp.inexact):
+        return Nature.PARAMETER
+    if jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        return Nature.SETTING if filtered else Nature.FIXED
+    is_text = isinstance(dtype, np.dtype) and dtype.kind in "OSU"
+    return Nature.SETTING if is_text else Nature.FIXED
+
+
+def _guess_frameworks(found: list[Found]) -> dict[Keys, Backend]:
+    """The framework of each dict of layers, from the names in it."""
+    groups: dict[Keys, tuple[set[str], set[str]]] = defaultdict(lambda: (set(), set()))
+    for leaf in found:
+        if leaf.backend is None:
+            layer_keys, leaf_names = groups[leaf.keys[:-2]]
+            layer_keys.update(map(str, leaf.keys[-2:-1]))
+            leaf_names.update(_split(leaf.keys[-1:])[-1:])
+    known = frameworks()
+    return {
+        keys: next((backend for backend in known if backend.recognises(*names)), PYTREE)
+        for keys, names in groups.items()
+    }
+
+
+def _with_bare_statistics(leaves: list[Leaf]) -> tuple[Leaf, ...]:
+    """Mark `mean` and `var` beside a `scale` as state: a pure NNX state no longer says so."""
+    layers = {leaf.address[:-1] for leaf in leaves if leaf.address[-1:] == ("var",)}
+    if layers:
+        addresses = {leaf.address for leaf in leaves}
+        layers = {x for x in layers if (*x, "mean") in addresses and (*x, "scale") in addresses}
+        for i, leaf in enumerate(leaves):
+            if (
+                leaf.address[:-1] in layers
+                and leaf.address[-1] in ("mean", "var")
+                and leaf.can_train
+            ):
+                leaves[i] = leaf._replace(nature=Nature.STATE, home=leaf.address)
+    return tuple(leaves)

@@ -1,0 +1,1 @@
+"""The common path view of a model: its leaves, numbered families, kinds, blocks and head."""

@@ -1,0 +1,186 @@
+"""Runs of repeated blocks, and which of them is the main one."""
+
+import re
+from collections import Counter
+from typing import NamedTuple
+
+from unifreeze.view.kinds import Kinds
+from unifreeze.view.node import Node
+from unifreeze.view.stacks import Stack, Stacks
+from unifreeze.view.view import shared_chain
+
+_BLOCK_NAME = re.compile(r"block|layer|unit|resnet|^h$", re.IGNORECASE)
+_PART_NAME = re.compile(r"mlp|ff|att|expert|norm", re.IGNORECASE)
+_STAGE_NAME = re.compile(r"group|stage", re.IGNORECASE)
+
+
+class Block(NamedTuple):
+    nodes: tuple[Node, ...]
+    layer: tuple[int, int] | None = None
+    """In a stack, the axis and the position on it."""
+
+
+class Run(NamedTuple):
+    parent: Node
+    stem: str
+    """The name that the members share under `parent`; empty if `parent` is the list or stack."""
+    blocks: tuple[Block, ...]
+    size: int
+    composite: bool
+    """Whether its blocks are made of layers, and are not single layers themselves."""
+
+    @property
+    def name(self) -> str:
+        return self.stem or self.parent.own
+
+    def __str__(self) -> str:
+        return ".".join(filter(None, (*self.parent.path, self.stem)))
+
+
+def stack_blocks(node: Node, stack: Stack) -> tuple[Block, ...]:
+    # A selector may go on from any of the wrappers that hold the whole stack.
+    nodes = tuple(shared_chain(node))
+    return tuple(Block(nodes, (stack.axis, i)) for i in range(stack.length))
+
+
+def competing(runs: list[Run]) -> list[Run]:
+    """The runs that could be the main one, largest first."""
+    if not runs:
+        return []
+    best = max(runs, key=lambda run: (run.composite, len(run.blocks) > 1, run.size))
+
+    def is_rival(run: Run) -> bool:
+        if run is best:
+            return True
+        if len(run.blocks) == 1 < len(best.blocks):
+            return False
+        return run.size * (20 if run.composite == best.composite else 2) >= best.size
+
+    return sorted(filter(is_rival, runs), key=lambda run: -run.size)
+
+
+class Runs:
+    def __init__(self, stacks: Stacks, kinds: Kinds) -> None:
+        self._stacks = stacks
+        self._kinds = kinds
+        self._view = stacks.view
+        self._found: dict[Node, list[Run]] = {}
+
+    def under(self, node: Node) -> list[Run]:
+        """The outermost runs at or under `node`."""
+        if node not in self._found:
+            self._found[node] = self._search(node)
+        return self._found[node]
+
+    def _search(self, node: Node) -> list[Run]:
+        if stack := self._stacks.at(node):
+            return [self._stacked(node, stack)]
+        runs: list[Run] = []
+        for stem in node.families:
+            run = self._family(node, stem)
+            if run is not None and (len(run.blocks) > 1 or self._is_run_of_one(run)):
+                runs.append(run)
+        taken = {member for run in runs for block in run.blocks for member in block.nodes}
+        runs = [self._across_stages(run) for run in self._with_norms(runs)]
+        for child in node.layers():
+            if child not in taken:
+                runs += self.under(child)
+        return runs
+
+    def _stacked(self, node: Node, stack: Stack) -> Run:
+        composite = bool(node.layers()) or node in self._stacks.declared
+        return Run(node, "", stack_blocks(node, stack), node.size, composite)
+
+    def _family(self, parent: Node, stem: str) -> Run | None:
+        members = [
+            node
+            for nodes in parent.families[stem].values()
+            for node in nodes
+            if node.children and node.arrays and not node.is_collection
+        ]
+        composite = [node for node in members if node.layers()]
+        if len(composite) > 1 or len(members) == 1:
+            # In a sequence of stem, blocks and head, the single layers are no blocks.
+            members = composite
+        if not members:
+            return None
+        blocks = tuple(Block((node,)) for node in members)
+        return Run(parent, stem, blocks, sum(n.size for n in members), members is composite)
+
+    def _is_run_of_one(self, run: Run) -> bool:
+        """Whether the only member is a block, and not a wrapper around the real run."""
+        inside = self.under(run.blocks[0].nodes[0])
+        wraps = any(inner.composite and 2 * inner.size > run.size for inner in inside)
+        return bool(_BLOCK_NAME.search(run.name)) and not wraps
+
+    def _with_norms(self, runs: list[Run]) -> list[Run]:
+        """`BatchNorm_i` goes with `Conv_i`, and is never a run of its own."""
+        norms = [run for run in runs if not run.composite and self._only_norms(run)]
+        others = [run for run in runs if not any(run is norm for norm in norms)]
+        if not others:
+            return []
+        main = max(others, key=lambda run: run.size)
+        for norm in norms:
+            if not main.composite and len(norm.blocks) == len(main.blocks):
+                pairs = zip(main.blocks, norm.blocks, strict=True)
+                joined = main._replace(blocks=tuple(Block(a.nodes + b.nodes) for a, b in pairs))
+                others = [joined if run is main else run for run in others]
+                main = joined
+        return others
+
+    def _only_norms(self, run: Run) -> bool:
+        return all(
+            self._kinds.of(leaf) == "norm"
+            for block in run.blocks
+            for leaf in self._view.parameters(block.nodes[0])
+        )
+
+    def _across_stages(self, run: Run) -> Run:
+        """The blocks inside the members, if the members are stages."""
+        if not run.composite:
+            return run
+        stages = [block.nodes[0] for block in run.blocks]
+        inner = [found for stage in stages if (found := self._stage_contents(stage))]
+        lengths = {len(found.blocks) for found in inner}
+        if len(inner) < len(stages) or lengths == {1}:
+            return run
+        named_blocks = "block" in run.name.lower() and not _STAGE_NAME.search(run.name)
+        listed = all(found.parent in stages and not found.stem for found in inner[:1])
+        if named_blocks and len(stages) > 1 and len(lengths) == 1 and not listed:
+            return run
+        size = sum(found.size for found in inner)
+        if 2 * size <= run.size:
+            return run
+        return run._replace(blocks=tuple(b for found in inner for b in found.blocks), size=size)
+
+    def _stage_contents(self, stage: Node) -> Run | None:
+        """The run of like blocks directly in `stage`, if there is one."""
+        found = []
+        for node in (stage, *stage.layers()):
+            if stack := self._stacks.at(node):
+                found.append(self._stacked(node, stack))
+            else:
+                stems = node.families if node is stage else [s for s in node.families if not s]
+                found += filter(None, (self._family(node, stem) for stem in stems))
+        for run in sorted(found, key=lambda run: -run.size):
+            named = _BLOCK_NAME.search(run.name) and not _PART_NAME.search(run.name)
+            if (named or (run.parent is stage and not run.stem)) and self._are_blocks(run):
+                return run
+        return None
+
+    def _are_blocks(self, run: Run) -> bool:
+        """Whether the members have several layers each, and mostly the same ones."""
+        if not run.composite:
+            return False
+        if run.blocks[0].layer is not None:
+            return True
+        members = [block.nodes[0] for block in run.blocks]
+        if any(len(shared_chain(member)[-1].layers()) < 2 for member in members):
+            return False
+        contents = [
+            frozenset(leaf.path[len(member.path) :] for leaf in self._view.parameters(member))
+            for member in members
+        ]
+        usual = Counter(contents).most_common(1)[0][0]
+        alike = sum(2 * len(usual & other) > min(len(usual), len(other)) for other in contents)
+        return 2 * alike > len(members)

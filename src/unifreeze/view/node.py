@@ -1,0 +1,112 @@
+"""One segment of the common paths, with its numbered families."""
+
+import re
+from collections.abc import Iterator
+
+from unifreeze.view.leaf import Path, dotted
+
+Family = dict[int, list["Node"]]
+"""Siblings by their numbers, ascending. `conv1` and `conv_1` would share a number."""
+
+_DIGITS = re.compile(r"([0-9]+)")
+
+
+class Node:
+    __slots__ = (
+        "_families",
+        "_named",
+        "arrays",
+        "children",
+        "is_collection",
+        "leaf",
+        "name",
+        "own",
+        "parent",
+        "size",
+    )
+
+    def __init__(self, own: str, parent: "Node | None") -> None:
+        self.own = own
+        self.name = own
+        """The common name, which differs from `own` for `kernel` or a bare first member."""
+        self.parent = parent
+        self.children: dict[str, Node] = {}
+        self.leaf: int | None = None
+        """The index of the leaf that ends here."""
+        self.is_collection = False
+        self.arrays = 0
+        """How many arrays that can train are at or under this node."""
+        self.size = 0
+        """How many elements those have."""
+        self._families: dict[str, Family] | None = None
+        self._named: dict[str, Node] | None = None
+
+    @property
+    def path(self) -> Path:
+        return tuple(node.name for node in self.lineage()[1:])
+
+    def lineage(self) -> "list[Node]":
+        """From the root down to this node."""
+        nodes: list[Node] = [self]
+        while (parent := nodes[-1].parent) is not None:
+            nodes.append(parent)
+        return nodes[::-1]
+
+    def child(self, name: str) -> "Node | None":
+        """The child with this own or common name."""
+        if self._named is None:
+            self._named = {node.name: node for node in self.children.values()} | self.children
+        return self._named.get(name)
+
+    def walk(self) -> "Iterator[Node]":
+        pending: list[Node] = [self]
+        while pending:
+            node = pending.pop()
+            yield node
+            pending.extend(reversed(node.children.values()))
+
+    def leaves(self) -> "list[Node]":
+        return [node for node in self.walk() if node.leaf is not None]
+
+    def layers(self) -> "list[Node]":
+        """The children that are not leaves and hold parameters of the model itself."""
+        return [
+            node
+            for node in self.children.values()
+            if node.children and node.arrays and not node.is_collection
+        ]
+
+    @property
+    def families(self) -> dict[str, Family]:
+        """Numbered children by stem: `blocks` for `blocks_3`, and the empty one for a list."""
+        if self._families is None:
+            self._families = {}
+            numbered = [(found, n) for n in self.children.values() if (found := number(n.name))]
+            for (stem, count), node in sorted(numbered, key=lambda pair: pair[0][1]):
+                self._families.setdefault(stem, {}).setdefault(count, []).append(node)
+        return self._families
+
+    def __str__(self) -> str:
+        return dotted(self.path)
+
+    def __repr__(self) -> str:
+        return f"Node({str(self)!r})"
+
+
+def number(name: str) -> tuple[str, int] | None:
+    """`("blocks", 3)` for `blocks3`, `blocks_3` or `blocks-3`."""
+    stem = name.rstrip("0123456789")
+    if not 0 < len(name) - len(stem) <= 18:
+        return None
+    return (stem[:-1] if len(stem) > 1 and stem[-1] in "_-" else stem), int(name[len(stem) :])
+
+
+def natural_order(name: str) -> tuple[str | tuple[int, str], ...]:
+    """A sort key under which `block_2` comes before `block_10`."""
+    return tuple((len(part), part) if i % 2 else part for i, part in enumerate(_DIGITS.split(name)))
+
+
+def holding_parameters(family: Family) -> Family:
+    """The members that hold parameters; all of them in a family that has none."""
+    kept = {count: nodes for count, nodes in family.items() if any(n.arrays for n in nodes)}
+    return kept or family

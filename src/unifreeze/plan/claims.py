@@ -1,0 +1,193 @@
+"""What each rule claims: leaves and slices, at which rate."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from unifreeze.errors import SpecError
+from unifreeze.plan.complaints import Complaints
+from unifreeze.plan.cursor import Cursor, Cuts, NoMatch, Place, Refusal
+from unifreeze.plan.select import Matcher
+from unifreeze.spec.rules import Rules
+from unifreeze.spec.syntax import FROZEN, Definition, Name, Role, Rule, Selector, Stacked
+from unifreeze.view.blocks import competing
+from unifreeze.view.leaf import Nature
+from unifreeze.view.node import Node
+from unifreeze.view.outline import Outline
+from unifreeze.view.stacks import Stack
+from unifreeze.view.view import View
+
+
+class Claim(NamedTuple):
+    rule: int
+    rate: float
+    cuts: Cuts
+    excepted: tuple[Cuts, ...]
+
+
+class Claims:
+    """Matches every selector of a spec. Raises one error for all those that fail."""
+
+    def __init__(self, view: View, rules: Rules) -> None:
+        definitions = {s.name: s.selection for s in rules.statements if isinstance(s, Definition)}
+        self.outline = Outline(view)
+        if declared := _declared_stacks(Complaints(Matcher(self.outline, definitions)), rules):
+            self.outline = Outline(view, declared)
+        self.on: dict[Node, list[Claim]] = defaultdict(list)
+        """The claims on each leaf, in the order of the rules."""
+        self.spared: set[Node] = set()
+        """Leaves that a rule would have taken but for its `except`."""
+        self.named: set[Node] = set()
+        """Leaves in siblings of `params` that a selector names."""
+        self.notes: list[str] = []
+        self._view = view
+        self._keep_overruled = rules.unordered
+        self._complaints = Complaints(Matcher(self.outline, definitions))
+        for statement in rules.statements:
+            if isinstance(statement, Definition):
+                self._complaints.leaves(Selector((Role(statement.name, span=statement.span),)))
+        for i, rule in enumerate(rules.rules):
+            self._add(i, rule, implicit=rules.unordered and i == 0)
+        self._complaints.raise_any()
+
+    def _add(self, i: int, rule: Rule, implicit: bool) -> None:
+        hits = [
+            hit
+            for selector in _excusing_bias(rule.selection.selectors)
+            for hit in self._hits(selector, trains=rule.label != FROZEN and not implicit)
+            if rule.label == FROZEN or self._can_train(hit)
+        ]
+        excepted = self._excepted(rule, hits)
+        hits = [hit for hit in hits if not hit.void]
+        if rule.decay is not None and hits and not any(hit.place for hit in hits):
+            hits = list(self._placed(hits, rule))
+        self.spared.update(hit.node for hit in hits if hit.node in excepted)
+        hits = [
+            hit
+            for hit in hits
+            if not any(set(cuts) <= set(hit.cuts) for cuts in excepted.get(hit.node, ()))
+        ]
+        last: dict[object, int] = {}
+        for run, position in filter(None, (hit.place for hit in hits)):
+            last[run] = max(position, last.get(run, 0))
+        # Where a leaf is hit both in a block and otherwise, the block's rate should come last.
+        for hit in sorted(hits, key=lambda hit: hit.place is not None):
+            rate = rule.lr
+            if rule.decay is not None and hit.place is not None:
+                rate *= _power(rule.decay, last[hit.place.run] - hit.place.position)
+            claim = Claim(i, rate, hit.cuts, tuple(excepted.get(hit.node, ())))
+            if not (claim.cuts or claim.excepted or self._keep_overruled):
+                self.on[hit.node].clear()
+            self.on[hit.node].append(claim)
+
+    def _hits(self, selector: Selector, trains: bool) -> list[Cursor]:
+        hits = self._complaints.leaves(selector)
+        self.named.update(hit.node for hit in hits if hit.named)
+        if trains and hits and not any(map(self._can_train, hits)):
+            leaf = self._view.leaf(hits[0].node)
+            reason = {
+                Nature.STATE: "is state",
+                Nature.FIXED: f"has dtype {leaf.dtype}",
+                Nature.SETTING: "is not an array of numbers",
+                Nature.EXTRA: "is beside 'params', so a selector must start with its name",
+            }[leaf.nature]
+            problem = f"'{selector}' matches only leaves that cannot train"
+            self._complaints.add(problem, selector.span, f"'{hits[0].node}' {reason}.")
+        return [hit for hit in hits if self._view.leaf(hit.node).can_train]
+
+    def _can_train(self, hit: Cursor) -> bool:
+        nature = self._view.leaf(hit.node).nature
+        return nature is Nature.PARAMETER or (nature is Nature.EXTRA and hit.named)
+
+    def _excepted(self, rule: Rule, hits: list[Cursor]) -> dict[Node, list[Cuts]]:
+        excepted: dict[Node, list[Cuts]] = defaultdict(list)
+        selected = {hit.node for hit in hits}
+        for selector in rule.selection.excepted:
+            found = self._hits(_optional_bias(selector), trains=False)
+            for hit in found:
+                if not hit.void:
+                    excepted[hit.node].append(hit.cuts)
+            is_path = all(isinstance(step, Name) for step in selector.steps)
+            if is_path and found and selected and selected.isdisjoint(hit.node for hit in found):
+                self.notes.append(
+                    f"in '{rule}', '{selector}' takes nothing away: like every selector it starts "
+                    f"from the top of the model. For that name at any depth, write '**.{selector}'."
+                )
+        return excepted
+
+    def _placed(self, hits: list[Cursor], rule: Rule) -> Iterator[Cursor]:
+        """Give hits their places in the main run, for a rule that does not count blocks itself."""
+        lineages = zip(*(hit.node.lineage() for hit in hits), strict=False)
+        scope = [level[0] for level in lineages if len(set(level)) == 1][-1]
+        selected = {hit.node for hit in hits}
+        runs = competing(
+            [
+                run
+                for run in self.outline.runs.under(scope)
+                if any(selected.intersection(n.leaves()) for b in run.blocks for n in b.nodes)
+            ]
+        )
+        if len(runs) != 1:
+            problem = f"'decay' finds {'several runs of' if runs else 'no'} blocks in this rule"
+            advice = "Select the blocks with brackets, as in 'train @blocks[:] decay 0.8'."
+            self._complaints.add(problem, rule.selection.selectors[0].span, advice)
+            return
+        blocks = defaultdict(list)
+        for position, block in enumerate(runs[0].blocks):
+            for leaf in {leaf for node in block.nodes for leaf in node.leaves()}:
+                blocks[leaf].append((block._replace(nodes=(leaf,)), Place(None, position)))
+        for hit in hits:
+            if hit.node not in blocks:
+                yield hit
+            for block, place in blocks.get(hit.node, ()):
+                if _reaches(hit.cuts, block.layer):
+                    yield from hit.into(block, place)
+
+
+def _optional_bias(selector: Selector) -> Selector:
+    return replace(selector, optional=True) if selector.steps == (Role("bias"),) else selector
+
+
+def _excusing_bias(selectors: tuple[Selector, ...]) -> tuple[Selector, ...]:
+    """Many models have no biases, so beside another selector `@bias` may match nothing."""
+    return tuple(map(_optional_bias, selectors)) if len(set(selectors)) > 1 else selectors
+
+
+def _reaches(cuts: Cuts, layer: tuple[int, int] | None) -> bool:
+    return layer is None or all(
+        any(start <= layer[1] < stop for start, stop in runs)
+        for axis, runs in cuts
+        if axis == layer[0]
+    )
+
+
+def _power(factor: float, distance: int) -> float:
+    try:
+        return factor**distance
+    except OverflowError:
+        raise SpecError(f"decay {factor} overflows at a distance of {distance} blocks") from None
+
+
+def _declared_stacks(complaints: Complaints, rules: Rules) -> dict[Node, Stack]:
+    view = complaints.matcher.outline.view
+    declared = {}
+    for statement in rules.statements:
+        for selector in statement.selectors if isinstance(statement, Stacked) else ():
+            assert isinstance(statement, Stacked)
+            try:
+                nodes = [cursor.node for cursor in complaints.matcher.nodes(selector)]
+            except (NoMatch, Refusal) as failure:
+                complaints.report(selector, failure)
+                continue
+            for node in nodes:
+                axis = statement.axis
+                examples = {view.leaf(n).shape[axis : axis + 1]: n for n in view.parameters(node)}
+                if len(examples) == 1 and (length := next(iter(examples))) and length[0]:
+                    declared[node] = Stack(axis, length[0])
+                    continue
+                shapes = [f"'{n}' is {view.leaf(n).shape}" for n in list(examples.values())[:3]]
+                problem = f"the parameters of '{node}' have no common length on axis {axis}"
+                complaints.add(problem, selector.span, f"{', '.join(shapes) or 'It has none'}.")
+    complaints.raise_any()
+    return declared

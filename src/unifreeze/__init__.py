@@ -1,0 +1,35 @@
+"""One line says what trains, in Haiku, Flax and Equinox."""
+
+from unifreeze.backends.base import Backend, Contents, Entry
+from unifreeze.backends.registry import register_backend
+from unifreeze.errors import SpecError
+from unifreeze.grad.gradients import grad, value_and_grad
+from unifreeze.plan.compiled import Plan, plan
+from unifreeze.plan.summary import summary
+from unifreeze.plan.trees import labels, mask, paths
+from unifreeze.port.spec import Spec
+from unifreeze.train.optimizer import optimizer
+from unifreeze.train.partition import combine, partition, stop_gradient
+from unifreeze.train.updates import apply_updates
+
+__all__ = [
+    "Backend",
+    "Contents",
+    "Entry",
+    "Plan",
+    "Spec",
+    "SpecError",
+    "apply_updates",
+    "combine",
+    "grad",
+    "labels",
+    "mask",
+    "optimizer",
+    "partition",
+    "paths",
+    "plan",
+    "register_backend",
+    "stop_gradient",
+    "summary",
+    "value_and_grad",
+]

@@ -1,0 +1,1 @@
+"""Training under a plan: the optimizer, partitions, stages, and optimizer and layer state."""

@@ -1,0 +1,40 @@
+"""One tree of the model, parameters or gradients, lined up with a plan."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from unifreeze.plan.compiled import Plan, bind
+from unifreeze.plan.region import Region
+from unifreeze.train.parts import Instance, Skeleton, instances
+
+
+class Bound:
+    def __init__(self, tree: Any, plan: Plan) -> None:
+        self.flat, self.plan = bind(tree, plan)
+        self.skeleton = Skeleton(self.flat, self.plan)
+        self.parts = instances(self.plan)
+        self.values = list(self.flat.values)
+        self.trained = {i: r for i, r in enumerate(self.plan.trained) if r is not None}
+
+    def of(self, regions: Mapping[int, Region]) -> Any:
+        return self.skeleton.tree({i: region.take(self.values[i]) for i, region in regions.items()})
+
+    def own(self, instance: Instance) -> Any:
+        return self.of(self.regions(instance))
+
+    def regions(self, instance: Instance) -> dict[int, Region]:
+        return {i: part.region for i, part in self.parts[instance].items()}
+
+    def by_instance(self) -> dict[str, Any]:
+        return {str(instance): self.own(instance) for instance in self.parts}
+
+    def replaced(self, regions: Mapping[int, Region], tree: Any) -> list[Any]:
+        """The values, with those of `tree` in `regions`."""
+        values = list(self.values)
+        for i, joined in self.skeleton.values(tree, regions).items():
+            values[i] = put(regions[i], values[i], joined)
+        return values
+
+
+def put(region: Region, array: Any, joined: Any) -> Any:
+    return joined if region.whole else region.put(array, joined.astype(array.dtype))

@@ -1,0 +1,185 @@
+"""The optimizer: `optax.multi_transform` over what trains, and zeros for the rest."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from unifreeze.backends.flat import zero
+from unifreeze.errors import SpecError, warn
+from unifreeze.plan.compiled import Plan, SpecLike, bind
+from unifreeze.plan.region import Region
+from unifreeze.train.bound import Bound, put
+from unifreeze.train.boxes import has_boxes, tolerating_boxes
+from unifreeze.train.instance import on_own_tree
+from unifreeze.train.parts import Instance, instances
+from unifreeze.train.transforms import Transform, by_group, checked
+from unifreeze.view.leaf import Leaf
+
+
+class StagedState(NamedTuple):
+    """The state of an optimizer with stages or `before`. Others have `multi_transform`'s own."""
+
+    step: jax.Array
+    before: optax.OptState
+    inner_states: Mapping[str, optax.MaskedState]
+
+
+def optimizer(
+    params: Any,
+    spec: SpecLike,
+    transforms: Transform | Mapping[str, Transform],
+    *,
+    before: Transform | None = None,
+    backend: str | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """An optax optimizer that moves what `spec` trains, and keeps no state for the rest.
+
+    Args:
+        params: The model. Only its shapes are read.
+        spec: What trains.
+        transforms: An optimizer for each group. A bare one means `{"train": it}`.
+        before: Runs first, on the trainable gradients of all groups together. The place for
+            `optax.clip_by_global_norm`.
+        backend: The framework of plain dicts, in place of a guess.
+    """
+    plan = bind(params, spec, backend)[1]
+    boxed = has_boxes(params)
+
+    def adapted(transform: Any) -> optax.GradientTransformationExtraArgs:
+        if isinstance(transform, optax.MultiSteps):
+            transform = optax.GradientTransformationExtraArgs(transform.init, transform.update)
+        transform = optax.with_extra_args_support(transform)
+        return tolerating_boxes(transform) if boxed else transform
+
+    given = by_group(transforms, plan)
+    inner = {instance: adapted(given[instance.group]) for instance in instances(plan)}
+    if not inner:
+        warn(f"nothing trains under the spec {str(plan.rules)!r}")
+    first = None if before is None else adapted(checked(before, "before"))
+    built = _Optimizer(plan, inner, first)
+    return optax.GradientTransformationExtraArgs(built.init, built.update)
+
+
+class _Optimizer:
+    def __init__(
+        self,
+        plan: Plan,
+        inner: Mapping[Instance, optax.GradientTransformationExtraArgs],
+        before: optax.GradientTransformationExtraArgs | None,
+    ) -> None:
+        self._plan, self._inner, self._before = plan, inner, before
+        self._staged = before is not None or any(instance.start for instance in inner)
+        # Labelling whole trees, and not leaves, keeps the cost linear in the number of leaves.
+        self._multi = optax.multi_transform(
+            {str(i): on_own_tree(str(i), transform, i.start) for i, transform in inner.items()},
+            {str(instance): str(instance) for instance in inner},
+        )
+
+    def init(self, params: Any) -> Any:
+        # `optax.tree_map_params` finds the parameters in a state by passing a placeholder.
+        model = None if _is_placeholder(params) else Bound(params, self._plan)
+        if model is None:
+            states = {str(i): optax.MaskedState(tx.init(params)) for i, tx in self._inner.items()}
+        else:
+            states = self._multi.init(model.by_instance()).inner_states
+        if not self._staged:
+            return optax.MultiTransformState(states)
+        before = optax.EmptyState()
+        if self._before is not None:
+            before = self._before.init(params if model is None else model.of(model.trained))
+        return StagedState(jnp.zeros((), jnp.int32), before, states)
+
+    def update(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        self._check(state)
+        grads = Bound(updates, self._plan)
+        model = None if params is None else Bound(params, self._plan)
+        step, before = (state.step, state.before) if self._staged else (None, None)
+        if self._before is not None:
+            before = self._run_before(grads, model, step, before, extra)
+        moves, inner = self._multi.update(
+            grads.by_instance(),
+            optax.MultiTransformState(state.inner_states),
+            None if model is None else model.by_instance(),
+            step=step,
+            extras={
+                str(i): self._extras(extra, model, lambda b, i=i: b.regions(i)) for i in self._inner
+            },
+        )
+        if self._staged:
+            inner = StagedState(optax.safe_increment(step), before, inner.inner_states)
+        return self._assemble(grads, moves), inner
+
+    def _run_before(
+        self, grads: Bound, model: Bound | None, step: Any, state: Any, extra: dict[str, Any]
+    ) -> Any:
+        """Pass `grads` through `before`, to which a stage that has not started is zeros."""
+        assert self._before is not None
+        for instance in (instance for instance in grads.parts if instance.start):
+            for i, region in grads.regions(instance).items():
+                gated = jnp.where(step >= instance.start, region.take(grads.values[i]), 0)
+                grads.values[i] = put(region, grads.values[i], gated)
+        changed, state = self._before.update(
+            grads.of(grads.trained),
+            state,
+            None if model is None else model.of(model.trained),
+            **self._extras(extra, model, lambda bound: bound.trained),
+        )
+        grads.values = grads.replaced(grads.trained, changed)
+        return state
+
+    def _extras(
+        self,
+        extra: dict[str, Any],
+        model: Bound | None,
+        regions: Callable[[Bound], Mapping[int, Region]],
+    ) -> dict[str, Any]:
+        """A line search's `grad` and `value_fn`, restated for a part of the model."""
+        extra = dict(extra)
+        if extra.get("grad") is not None:
+            grads = Bound(extra["grad"], self._plan)
+            extra["grad"] = grads.of(regions(grads))
+        if model is not None and (value_fn := extra.get("value_fn")) is not None:
+
+            @functools.wraps(value_fn)
+            def on_part(part: Any, *args: Any, **kwargs: Any) -> Any:
+                whole = model.flat.rebuild(model.replaced(regions(model), part))
+                return value_fn(whole, *args, **kwargs)
+
+            extra["value_fn"] = on_part
+        return extra
+
+    def _assemble(self, grads: Bound, moves: Mapping[str, Any]) -> Any:
+        flat = grads.flat
+        values: dict[int, Any] = {}
+        for instance, parts in grads.parts.items():
+            for i, move in grads.skeleton.values(moves[str(instance)], parts).items():
+                region = parts[i].region
+                if i not in values and not region.whole:
+                    values[i] = zero(flat.view.leaves[i], flat.values[i])
+                values[i] = put(region, values.get(i), parts[i].scaled(move))
+        return flat.rebuild(
+            values[i] if i in values else zero(self._original(leaf), value)
+            for i, (leaf, value) in enumerate(zip(flat.view.leaves, flat.values, strict=True))
+        )
+
+    def _original(self, leaf: Leaf) -> Leaf:
+        """`leaf` with its parameter's dtype, where its gradient has `float0`."""
+        known = self._plan.view.index.get(leaf.address) if leaf.dtype == jax.dtypes.float0 else None
+        return leaf if known is None else self._plan.view.leaves[known]
+
+    def _check(self, state: Any) -> None:
+        names, found = sorted(map(str, self._inner)), getattr(state, "inner_states", None)
+        if found is None or sorted(found) != names or hasattr(state, "step") != self._staged:
+            raise SpecError(
+                f"this is not the state of an optimizer for {str(self._plan.rules)!r}, which has "
+                f"the parts {names}. After changing a spec, convert the state with carry_state."
+            )
+
+
+def _is_placeholder(params: Any) -> bool:
+    structure = jax.tree.structure(params)
+    return (structure.num_nodes, structure.num_leaves) == (1, 0) and bool(params)

@@ -1,0 +1,98 @@
+"""Splitting a model into what trains and what does not."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from unifreeze.backends.mutable import sharing_state
+from unifreeze.backends.walk import Shell
+from unifreeze.errors import SpecError
+from unifreeze.plan.compiled import SpecLike, bind
+from unifreeze.plan.region import Region
+from unifreeze.view.leaf import Nature
+
+
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["array"], meta_fields=["region"])
+@dataclass(frozen=True)
+class Around:
+    """A whole array, of which `region` is replaced from the trainable tree. Nothing is copied."""
+
+    array: Any
+    region: Region
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["values"], meta_fields=["shell", "holes"]
+)
+@dataclass(frozen=True)
+class Remainder:
+    """The frozen half of a model that JAX's tree functions would damage, such as an NNX module."""
+
+    values: list[Any]
+    shell: Shell
+    holes: tuple[int, ...]
+    """Which of the values each leaf of the trainable tree belongs to."""
+
+
+def partition(params: Any, spec: SpecLike, *, backend: str | None = None) -> tuple[Any, Any]:
+    """`(trainable, frozen)`: two pytrees that `combine` makes into `params` again.
+
+    The arrays in `trainable` are exactly what trains, with each array's slices joined into one,
+    and `None` stands for the rest. For an NNX module it is an `nnx.State`.
+    """
+    flat, plan = bind(params, spec, backend)
+    pairs = list(zip(plan.trained, flat.values, strict=True))
+    trainable = (None if region is None else region.take(value) for region, value in pairs)
+    frozen = [
+        value if region is None else None if region.whole else Around(value, region)
+        for region, value in pairs
+    ]
+    if flat.shell.is_pytree:
+        return flat.rebuild(trainable), flat.rebuild(frozen)
+    positions = (None if region is None else i for i, region in enumerate(plan.trained))
+    holes = tuple(jax.tree.leaves(flat.shell.fill(positions, as_pytree=True)))
+    return flat.shell.fill(trainable, as_pytree=True), Remainder(frozen, flat.shell, holes)
+
+
+def combine(trainable: Any, frozen: Any) -> Any:
+    """The model again, from the two trees of `partition`."""
+    try:
+        if not isinstance(frozen, Remainder):
+            return jax.tree.map(_join, trainable, frozen, is_leaf=lambda node: node is None)
+        parts = dict(zip(frozen.holes, jax.tree.leaves(trainable), strict=True))
+        return frozen.shell.fill(_join(parts.get(i), rest) for i, rest in enumerate(frozen.values))
+    except ValueError as error:
+        raise SpecError(
+            f"combine takes the two halves of one partition, trainable first: {error}"
+        ) from None
+
+
+def stop_gradient(params: Any, spec: SpecLike, *, backend: str | None = None) -> Any:
+    """The same model, through whose frozen parts no gradient passes.
+
+    Only `optimizer` stops weight decay, and for slices `value_and_grad` saves more work.
+    """
+    flat, plan = bind(params, spec, backend)
+
+    def stopped(value: Any, region: Region | None, nature: Nature) -> Any:
+        if region is None:
+            is_data = nature not in (Nature.FIXED, Nature.SETTING) and isinstance(value, jax.Array)
+            return jax.lax.stop_gradient(value) if is_data else value
+        return (
+            value if region.whole else region.put(jax.lax.stop_gradient(value), region.take(value))
+        )
+
+    natures = (leaf.nature for leaf in plan.view.leaves)
+    return sharing_state(flat.rebuild(map(stopped, flat.values, plan.trained, natures)), params)
+
+
+def _join(part: Any, rest: Any) -> Any:
+    if isinstance(rest, Around):
+        if getattr(part, "shape", None) != rest.region.joined_shape:
+            raise ValueError(f"a slice should have the shape {rest.region.joined_shape}")
+        return rest.region.put(rest.array, part)
+    if part is not None and rest is not None:
+        raise ValueError("both trees hold a leaf at the same place")
+    return rest if part is None else part

@@ -1,0 +1,84 @@
+"""What each optimizer instance owns, and the model's own tree with only that in it."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from unifreeze.backends.flat import Flat
+from unifreeze.plan.compiled import Plan
+from unifreeze.plan.grid import Grid, union
+from unifreeze.plan.pieces import Piece
+from unifreeze.plan.region import Region
+from unifreeze.spec.syntax import FROZEN
+
+_MASKED = optax.MaskedNode()
+
+
+class Instance(NamedTuple):
+    """A group at one stage. Each has an optimizer state of its own."""
+
+    group: str
+    start: int
+
+    def __str__(self) -> str:
+        return f"{self.group} from {self.start}" if self.start else self.group
+
+
+class Part(NamedTuple):
+    """What one instance owns of one leaf."""
+
+    region: Region
+    pieces: tuple[Piece, ...]
+
+    def scaled(self, update: Any) -> Any:
+        """`update`, which has the region's joined shape, times each piece's rate."""
+        rates = {piece.rate for piece in self.pieces}
+        if len(rates) == 1:
+            return update if rates == {1.0} else update * rates.pop()
+        grid = Grid.of([piece.region for piece in self.pieces])
+        cells = sum(piece.rate * grid.covered(piece.region) for piece in self.pieces)
+        factors = jnp.asarray(grid.spread(np.asarray(cells)), update.dtype)
+        return update * self.region.take(jnp.broadcast_to(factors, self.region.shape))
+
+
+@functools.lru_cache(maxsize=16)
+def instances(plan: Plan) -> dict[Instance, dict[int, Part]]:
+    """The parts of each instance, by the position of their leaf."""
+    owned: dict[Instance, dict[int, list[Piece]]] = {}
+    for i, pieces in enumerate(plan.pieces):
+        for piece in pieces:
+            if piece.label != FROZEN:
+                leaves = owned.setdefault(Instance(piece.label, piece.start), {})
+                leaves.setdefault(i, []).append(piece)
+    return {
+        instance: {
+            i: Part(union([piece.region for piece in pieces]), tuple(pieces))
+            for i, pieces in owned[instance].items()
+        }
+        for instance in sorted(owned)
+    }
+
+
+class Skeleton:
+    """The model's tree as inner optimizers see it.
+
+    What cannot train is `None` in it. That makes parameters, gradients and filtered copies of one
+    model agree in structure. Parameters that an optimizer does not own are `optax.MaskedNode`s.
+    """
+
+    def __init__(self, flat: Flat, plan: Plan) -> None:
+        positions = (i if pieces else None for i, pieces in enumerate(plan.pieces))
+        self._order, self._treedef = jax.tree.flatten(flat.shell.fill(positions, as_pytree=True))
+
+    def tree(self, values: Mapping[int, Any]) -> Any:
+        return self._treedef.unflatten([values.get(i, _MASKED) for i in self._order])
+
+    def values(self, tree: Any, owned: Mapping[int, Any]) -> dict[int, Any]:
+        """The inverse of `tree`, for a tree that holds the leaves `owned`."""
+        order = (i for i in self._order if i in owned)
+        return dict(zip(order, jax.tree.leaves(tree), strict=True))

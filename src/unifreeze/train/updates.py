@@ -1,0 +1,38 @@
+"""Adding updates to parameters without touching what does not move."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from unifreeze.backends.flat import flatten
+from unifreeze.errors import SpecError
+from unifreeze.view.leaf import dotted
+
+
+def apply_updates(params: Any, updates: Any) -> Any:
+    """Like `optax.apply_updates`, but where an update is zero the value is kept bit for bit.
+
+    PRNG keys, non-arrays and leaves whose update is `None` pass through. An NNX module comes back
+    as a new module.
+    """
+    flat, moves = flatten(params), flatten(updates)
+    values = list(flat.values)
+    for leaf, update in zip(moves.view.leaves, moves.values, strict=True):
+        i = flat.view.index.get(leaf.address)
+        if i is None:
+            raise SpecError(f"the updates have '{dotted(leaf.address)}', and the parameters do not")
+        own = flat.view.leaves[i]
+        if not (_is_number(own.dtype) and _is_number(leaf.dtype)):
+            continue
+        if leaf.shape not in (own.shape, ()):
+            raise SpecError(
+                f"the update for '{flat.view.path(i)}' has the shape {leaf.shape}, not {own.shape}"
+            )
+        value = jnp.asarray(values[i])
+        values[i] = jnp.where(update == 0, value, (value + update).astype(value.dtype))
+    return flat.rebuild(values)
+
+
+def _is_number(dtype: Any) -> bool:
+    return dtype is not None and dtype != jax.dtypes.float0 and jnp.issubdtype(dtype, jnp.number)

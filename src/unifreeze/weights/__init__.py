@@ -1,0 +1,1 @@
+"""Carrying weights between models, and checkpoint files."""

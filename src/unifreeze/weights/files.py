@@ -1,0 +1,117 @@
+"""Any checkpoint on disk as a nested dict, whose arrays are loaded only when asked for."""
+
+import os
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from unifreeze.errors import SpecError
+from unifreeze.weights import formats
+from unifreeze.weights.formats import Listing
+from unifreeze.weights.stored import Stored, reading
+
+__all__ = ["FORMAT_KEY", "SPEC_KEY", "Stored", "read_checkpoint", "saved_spec"]
+
+FORMAT_KEY = "unifreeze.format"
+SPEC_KEY = "unifreeze.spec"
+
+_FORMATS = "safetensors (a file, an index of shards or their folder), Orbax, Flax msgpack and .npz"
+_BY_SUFFIX = {
+    ".safetensors": formats.list_safetensors,
+    ".json": formats.list_index,
+    ".npz": formats.list_npz,
+    ".msgpack": formats.list_msgpack,
+}
+
+
+def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The arrays of a checkpoint as `Stored` leaves. Anything else in it is left out."""
+    path = Path(path)
+    with reading(path, "it"):
+        listing = _list_folder(path) if path.is_dir() else _reader(path)(path)
+    if not listing:
+        raise SpecError(f"{path} holds no arrays")
+    return _nest(_unboxed(listing))
+
+
+def saved_spec(path: str | os.PathLike[str]) -> str | None:
+    """The spec of a file that `save` wrote, or `None` for any other checkpoint."""
+    path = Path(path)
+    with reading(path, "it"):
+        if path.is_dir() or _reader(path) is not formats.list_safetensors:
+            return None
+    metadata = formats.open_safetensors(path)[1]
+    return metadata.get(SPEC_KEY, "") if FORMAT_KEY in metadata else None
+
+
+def _reader(file: Path) -> Any:
+    """By the first bytes, since Flax's own files have no suffix; by the suffix if they are odd."""
+    with file.open("rb") as stream:
+        start = stream.read(64)
+    if not start:
+        raise SpecError(f"{file} is empty")
+    if start.startswith(b"version https://git-lfs"):
+        raise SpecError(f"{file} is a Git LFS pointer, not the weights. Run: git lfs pull")
+    if start[4:9] == b"\0\0\0\0{":
+        return formats.list_safetensors
+    if start.startswith(b"PK"):
+        return formats.list_npz
+    if start[0] == 0x80 and len(start) > 1:
+        raise formats.refuse_pickle(file, "is a pickle")
+    if formats.is_msgpack_map(start[0]) and file.suffix not in _BY_SUFFIX:
+        return formats.list_msgpack
+    if start.startswith(b"\x93NUMPY"):
+        raise SpecError(
+            f"{file} holds arrays without names (.npy, or Equinox's tree_serialise_leaves). Load "
+            "it into its own model and pass that."
+        )
+    if file.suffix not in _BY_SUFFIX:
+        raise SpecError(f"{file} is not a checkpoint in a known format. They are: {_FORMATS}.")
+    return _BY_SUFFIX[file.suffix]
+
+
+def _list_folder(folder: Path) -> Listing:
+    if (folder / "_METADATA").exists():
+        return formats.list_orbax(folder)
+    if len(indexes := list(folder.glob("*.safetensors.index.json"))) == 1:
+        return formats.list_index(indexes[0])
+    if shards := sorted(folder.glob("*.safetensors")):
+        return formats.list_safetensors(*shards)
+    # Orbax's manager makes a folder for each step, and in it one for each item.
+    items = sorted(found.parent for found in folder.glob("*/_METADATA"))
+    if len(items) == 1:
+        return formats.list_orbax(items[0])
+    items = items or sorted({found.parents[1] for found in folder.glob("*/*/_METADATA")})
+    items = items or sorted(
+        found for end in ("npz", "msgpack") for found in folder.glob(f"*.{end}")
+    )
+    if items:
+        raise SpecError(f"{folder}: name one checkpoint in it: {', '.join(x.name for x in items)}")
+    raise SpecError(f"{folder} holds no checkpoint in a known format. They are: {_FORMATS}.")
+
+
+def _unboxed(listing: Listing) -> Listing:
+    """Split flat names, and drop the `value` under which a box or a variable writes its array."""
+    split: Listing = {}
+    for keys, array in listing.items():
+        parts = tuple(re.split(r"[./]", keys[0])) if len(keys) == 1 else keys
+        if (other := split.setdefault(parts, array)) is not array:
+            raise SpecError(f"{array.file}: '{other.name}' and '{array.name}' have the same path")
+    sizes = Counter(keys[:depth] for keys in split for depth in range(1, len(keys) + 1))
+    return {
+        keys[:-1] if keys[-1] == "value" and sizes[keys[:-1]] == 1 else keys: array
+        for keys, array in split.items()
+    }
+
+
+def _nest(listing: Listing) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for keys, array in listing.items():
+        # An array can have more under its name: a quantised `weight` beside `weight.absmax`.
+        depth = next(i for i in range(len(keys)) if keys[: i + 1] in listing)
+        node = tree
+        for key in keys[:depth]:
+            node = node.setdefault(key, {})
+        node[".".join(keys[depth:])] = array
+    return tree

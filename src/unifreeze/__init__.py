@@ -3,7 +3,8 @@
 from unifreeze.backends.base import Backend, Contents, Entry
 from unifreeze.backends.registry import register_backend
 from unifreeze.errors import SpecError
-from unifreeze.grad.gradients import grad, value_and_grad
+from unifreeze.grad.gradients import dense_arrays, grad, value_and_grad
+from unifreeze.grad.precompute import precompute
 from unifreeze.plan.compiled import Plan, plan
 from unifreeze.plan.summary import summary
 from unifreeze.plan.trees import labels, mask, paths
@@ -21,6 +22,7 @@ __all__ = [
     "SpecError",
     "apply_updates",
     "combine",
+    "dense_arrays",
     "grad",
     "labels",
     "mask",
@@ -28,6 +30,7 @@ __all__ = [
     "partition",
     "paths",
     "plan",
+    "precompute",
     "register_backend",
     "stop_gradient",
     "summary",

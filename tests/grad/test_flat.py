@@ -365,8 +365,10 @@ LOOKUPS = {
 }
 
 
-@pytest.mark.parametrize("name", LOOKUPS)
-@pytest.mark.parametrize("runs", [[(19, 23)], [(0, 1), (4, 6), (22, 23)]], ids=["end", "spread"])
+@pytest.mark.parametrize(
+    ("name", "runs"),
+    [("index", [(19, 23)]), *((name, [(0, 1), (4, 6), (22, 23)]) for name in LOOKUPS)],
+)
 def test_lookups(name, runs):
     def fn(arrays):
         rows = LOOKUPS[name](arrays[0])

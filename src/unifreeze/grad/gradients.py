@@ -2,11 +2,16 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+
 from unifreeze.backends import mutable
-from unifreeze.backends.flat import flatten, zero
-from unifreeze.grad.flat import differentiate
+from unifreeze.backends.flat import Flat, flatten, zero
+from unifreeze.grad.flat import Differentiated, differentiate, hollow
 from unifreeze.plan.compiled import Plan, SpecLike, bind
 from unifreeze.spec.rules import Rules
 from unifreeze.view.view import View
@@ -30,14 +35,7 @@ def value_and_grad(
             plans[flat.view] = bind(params, compiled, backend)[1]
         plan = plans[flat.view]
 
-        def of_leaves(values: list[Any]) -> tuple[Any, Any]:
-            model, (own_args, own_kwargs) = flat.rebuild(values), mutable.detach((args, kwargs))
-            changes = mutable.watch((model, own_args, own_kwargs))
-            out = fn(model, *own_args, **own_kwargs)
-            loss, aux = out if has_aux else (out, None)
-            return loss, (aux, changes())
-
-        result = differentiate(of_leaves, flat.values, plan.trained)
+        result = _differentiate(fn, flat, plan, args, kwargs, has_aux)
         aux, changes = result.aux
         mutable.absorb((params, args, kwargs), changes)
         grads = [
@@ -63,3 +61,56 @@ def grad(
         return (grads, value[1]) if has_aux else grads
 
     return wrapped
+
+
+def dense_arrays(
+    fn: Callable[..., Any],
+    params: Any,
+    spec: SpecLike,
+    /,
+    *args: Any,
+    has_aux: bool = False,
+    backend: str | None = None,
+    **kwargs: Any,
+) -> dict[str, str]:
+    """The partly trained arrays for which `value_and_grad` also computes frozen gradients.
+
+    Maps each one's path to the operation that needs it whole. The result of training is the same;
+    only time and memory are lost. `fn(params, *args, **kwargs)` is traced and never run, so
+    shapes will do in place of arrays.
+    """
+    flat, plan = bind(params, spec, backend)
+    kinds = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
+    arguments, shell = hollow((args, kwargs), kinds)
+    dense: dict[int, str] = {}
+
+    def trace(arrays: dict[int, Any], arguments: list[Any]) -> None:
+        model = replace(flat, values=[arrays.get(i, x) for i, x in enumerate(flat.values)])
+        args, kwargs = shell.fill(arguments)
+        dense.update(_differentiate(fn, model, plan, args, kwargs, has_aux).dense)
+
+    arrays = {i: value for i, value in enumerate(flat.values) if isinstance(value, kinds)}
+    jax.eval_shape(trace, arrays, arguments)
+    return {plan.view.path(i): dense[i] for i in plan.view.ordered if i in dense}
+
+
+def _differentiate(
+    fn: Callable[..., Any], flat: Flat, plan: Plan, args: Any, kwargs: Any, has_aux: bool
+) -> Differentiated:
+    """Its `aux` is `fn`'s own, and the changes that `fn` made to NNX state."""
+
+    def of_leaves(values: list[Any]) -> tuple[Any, Any]:
+        model, (own_args, own_kwargs) = flat.rebuild(values), mutable.detach((args, kwargs))
+        changes = mutable.watch((model, own_args, own_kwargs))
+        out = fn(model, *own_args, **own_kwargs)
+        if has_aux and not (isinstance(out, tuple | list) and len(out) == 2):
+            raise TypeError("with has_aux=True the function must return a pair, (loss, aux)")
+        loss, aux = out if has_aux else (out, None)
+        return loss, (aux, changes())
+
+    # As under `jax.grad`, a NumPy parameter becomes one that a tracer can index, frozen or not.
+    values = [
+        jnp.asarray(value) if pieces else value
+        for value, pieces in zip(flat.values, plan.pieces, strict=True)
+    ]
+    return differentiate(of_leaves, values, plan.trained)

@@ -57,11 +57,6 @@ def evaluate(
     return [_read(atom, env) for atom in results]
 
 
-def place(eqn: JaxprEqn) -> str:
-    """The file and line that `eqn` came from."""
-    return source_info_util.summarize(eqn.source_info)
-
-
 def scan_arity(eqn: JaxprEqn) -> tuple[int, int]:
     """How many constants and how many carried values a `scan` has.
 

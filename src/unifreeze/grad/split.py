@@ -165,7 +165,7 @@ def _check_draws(eqns: Sequence[JaxprEqn], renewed: set[Var]) -> None:
         keys = [var for var in jaxprs.variables(eqn.invars) if _is_key(var)]
         if _has(eqn, _DRAWS) and not (keys and renewed.issuperset(keys)):
             raise SpecError(
-                f"precompute: the loss draws random numbers at {jaxprs.place(eqn)} from a key that"
+                "precompute: the loss draws random numbers from a key that"
                 " is in the batch or is a constant, so every epoch would repeat the same draw."
                 " Switch dropout off, or pass the key by keyword, which is never stored:"
                 " trunk(batch, key=key) and rest(params, stored, key=key)"

@@ -9,8 +9,10 @@ from unifreeze.plan.compiled import Plan, plan
 from unifreeze.plan.summary import summary
 from unifreeze.plan.trees import labels, mask, paths
 from unifreeze.port.spec import Spec
+from unifreeze.train.carry import carry_state
 from unifreeze.train.optimizer import optimizer
 from unifreeze.train.partition import combine, partition, stop_gradient
+from unifreeze.train.sharding import state_shardings
 from unifreeze.train.updates import apply_updates
 
 __all__ = [
@@ -21,6 +23,7 @@ __all__ = [
     "Spec",
     "SpecError",
     "apply_updates",
+    "carry_state",
     "combine",
     "dense_arrays",
     "grad",
@@ -32,6 +35,7 @@ __all__ = [
     "plan",
     "precompute",
     "register_backend",
+    "state_shardings",
     "stop_gradient",
     "summary",
     "value_and_grad",

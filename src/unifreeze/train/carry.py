@@ -1,0 +1,320 @@
+"""Carrying an optimizer's state from one spec to another."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from unifreeze.errors import SpecError, warn
+from unifreeze.plan.compiled import SpecLike
+from unifreeze.plan.grid import Grid, union
+from unifreeze.plan.region import Region
+from unifreeze.train.records import Cell, Record, Records, Regions
+
+
+@dataclass(frozen=True, repr=False)
+class CarryReport:
+    """What `carry_state` did, as common paths with their slices. Print it for a short form.
+
+    Attributes:
+        kept: What has its old state.
+        dropped: What had state that was not carried over.
+        new: What starts with fresh state.
+        notes: Whatever else was restarted or chosen, in words.
+    """
+
+    kept: tuple[str, ...]
+    dropped: tuple[str, ...]
+    new: tuple[str, ...]
+    notes: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        lists = {"kept": self.kept, "dropped": self.dropped, "new": self.new}
+        lines = [f"{name:<7}  {len(paths):>4}  {_some(paths)}" for name, paths in lists.items()]
+        return "\n".join([*map(str.rstrip, lines), *self.notes])
+
+
+def carry_state(
+    old_state: Any,
+    new_state: Any,
+    params: Any,
+    old_spec: SpecLike | None,
+    new_spec: SpecLike | None,
+    *,
+    step: int | None = None,
+    count: int | None = None,
+    backend: str | None = None,
+) -> tuple[Any, CarryReport]:
+    """`(state, report)`: `new_state`, in which whatever trained before has its old moments.
+
+    The state has the structure, dtypes and sharding of `new_state`, and shares no buffer with
+    either argument. Call this outside `jit`.
+
+    Args:
+        old_state: The state of the run so far.
+        new_state: What the new optimizer's `init` gives.
+        params: The model. Only its shapes are read.
+        old_spec: The spec of the old optimizer, or `None` for a plain optax one.
+        new_spec: The same for the new optimizer.
+        step: Where the run is, for the `from` rules of `new_spec`. Needed if `old_state` does
+            not count steps, as it does with stages or `before`.
+        count: The step count, such as Adam's, for an optimizer whose parameters have trained for
+            different numbers of steps. No value is right for all of them, so without this that
+            is an error. With 0, those that join get a fresh optimizer's updates.
+        backend: The framework of plain dicts, in place of a guess.
+    """
+    for name, value in (("step", step), ("count", count)):
+        if value is not None and (int(value) != value or value < 0):
+            raise SpecError(f"{name} must be a whole number, 0 or more, not {value!r}")
+    for leaf in jax.tree.leaves((old_state, new_state)):
+        if isinstance(leaf, (jax.core.Tracer, jax.ShapeDtypeStruct)):
+            raise SpecError("carry_state reads values: call it outside jit, on two real states")
+        if callable(leaf) or hasattr(leaf, "update"):
+            raise SpecError("carry_state takes states, and not optimizers: pass tx.init(params)")
+    old = Records(old_state, params, old_spec, "old", backend)
+    new = Records(new_state, params, new_spec, "new", backend)
+    carrier = _Carrier(old, new, count)
+    carrier.set_step(step)
+    for record in new.all:
+        carrier.fill(record)
+    return new.rebuild(), carrier.report()
+
+
+class _Carrier:
+    def __init__(self, old: Records, new: Records, count: int | None) -> None:
+        self._old, self._new, self._count = old, new, count
+        self._kept: dict[int, list[Region]] = defaultdict(list)
+        self._lost: dict[int, list[Region]] = defaultdict(list)
+        self._notes: list[str] = []
+        taken = 0 if old.step is None else int(old.step.value)
+        # A stage that has not run yet has nothing to pass on.
+        ran = (r for r in old.all if r.scope.start == 0 or r.scope.start < taken)
+        self._sources = sorted(ran, key=lambda record: record.scope.start)
+
+    def set_step(self, step: int | None) -> None:
+        if self._new.step is None:
+            return
+        if step is None and self._old.step is not None:
+            step = int(self._old.step.value)
+        if step is None and self._new.has_stages:
+            raise SpecError(
+                "new_spec has 'from' rules, and old_state does not say how many steps it has "
+                "taken. Pass step=, the number of calls to update so far."
+            )
+        if step is None:
+            self._notes.append("The old state counts no steps, so the new one counts from 0.")
+        _store(self._new.step, step or 0)
+
+    def fill(self, target: Record) -> None:
+        sources = [r for r in self._sources if r.kind == target.kind and self._meet(r, target)]
+        sources.sort(key=lambda record: record.scope.name != target.scope.name)
+        if sources and _couples(sources[0], target) and not self._alike(sources, target):
+            self._warn(
+                f"{target} holds sums over all of its parameters, which have changed, so it "
+                "starts afresh."
+            )
+            for i in target.moments:
+                self._lost[i].append(target.scope.regions[i])
+            sources = []
+        used, joining = self._fill_moments(target, sources)
+        if target.moments and not _accumulates(target):
+            sources = used
+        for name, cell in target.shared.items():
+            found = [source.shared[name].value for source in sources if name in source.shared]
+            found = [value for value in found if jnp.shape(value) == jnp.shape(cell.value)]
+            if name[:1] == ("hyperparams",):
+                if found and not _equal(found[0], cell.value):
+                    self._notes.append(
+                        f"{name[-1]} in {target} is the new optimizer's, and was {found[0]:.6g}."
+                    )
+                found = []
+            elif found and target.moments and _is_integer(cell.value) and not _accumulates(target):
+                found = [self._age(target, [*found, cell.value] if joining else found, joining)]
+            elif not all(_equal(value, found[0]) for value in found[1:]):
+                self._notes.append(
+                    f"The old optimizers differ in {'.'.join(map(str, name))}; {target} has the "
+                    f"value from {sources[0].scope.name!r}."
+                )
+            _store(cell, found[0] if found else cell.value)
+
+    def _fill_moments(self, target: Record, sources: list[Record]) -> tuple[list[Record], Regions]:
+        """Gives the sources that were used, and the parameters that none of them had."""
+        used, joining, uncut = {}, {}, {}
+        for i, cells in target.moments.items():
+            region = target.scope.regions[i]
+            givers = [s for s in sources if i in s.moments and _common(region, s.scope.regions[i])]
+            values = [_moved(i, name, givers, target) for name in cells] if givers else []
+            if any(value is None for value in values):
+                uncut[i], givers = region, []
+                self._lost[i].append(region)
+            for n, cell in enumerate(cells.values()):
+                _store(cell, values[n] if givers else cell.value)
+            used |= {id(giver): giver for giver in givers}
+            had = [giver.scope.regions[i] for giver in givers]
+            self._kept[i] += [part for other in had if (part := _common(region, other))]
+            if i in self._new.trained and (rest := _minus(region, had)):
+                joining[i] = rest
+        if uncut:
+            self._warn(
+                f"{target} does not keep a value for each element, so it cannot follow a change "
+                f"of slice or of layout, and starts afresh for {_some(self._paths(uncut))}."
+            )
+        return list(used.values()), joining
+
+    def _age(self, target: Record, counts: list[Any], joining: Regions) -> Any:
+        """The one step count of `target`, whose parameters bring `counts` with them."""
+        if all(_equal(count, counts[0]) for count in counts):
+            return counts[0]
+        ages = " and ".join(map(str, sorted({int(count) for count in counts})))
+        problem = f"{target} has one step count, for parameters that have trained {ages} steps"
+        if self._count is not None:
+            self._notes.append(f"{problem}. It is now {self._count}.")
+            return self._count
+        if joining:
+            problem += (
+                f". New to it: {_some(self._paths(joining))}. With the old count, Adam would "
+                "give them steps of 3 to 6 times the learning rate"
+            )
+        raise SpecError(
+            f"{problem}.\nFor an exact result give each age a group of its own in new_spec "
+            "('train ... as later'). Or pass count=0: all moments are kept, what joins gets a "
+            "fresh optimizer's updates, and the rest goes through the bias correction again."
+        )
+
+    def _held(self, record: Record) -> Regions:
+        """The parameters whose gradients have shaped `record`."""
+        leaves = self._new.view.leaves
+        held = record.moments or record.scope.regions
+        return {i: record.scope.regions[i] for i in held if leaves[i].can_train}
+
+    def _meet(self, source: Record, target: Record) -> bool:
+        theirs, ours = (r.moments or r.scope.regions for r in (source, target))
+        return any(
+            _common(source.scope.regions[i], target.scope.regions[i]) for i in ours if i in theirs
+        )
+
+    def _alike(self, sources: list[Record], target: Record) -> bool:
+        return len(sources) == 1 and self._held(sources[0]) == self._held(target)
+
+    def _warn(self, note: str) -> None:
+        self._notes.append(note)
+        warn(note)
+
+    def _paths(self, regions: Regions) -> tuple[str, ...]:
+        view = self._new.view
+        return tuple(f"{view.path(i)}{regions[i]}" for i in view.ordered if i in regions)
+
+    def report(self) -> CarryReport:
+        before = _with_state(self._sources, self._old.trained)
+        after = _with_state(self._new.all, self._new.trained)
+        kept = {}
+        for i in before.keys() & after.keys():
+            carried = self._kept[i] and _minus(union(self._kept[i]), self._lost[i])
+            if carried and (both := _common(before[i], after[i])):
+                kept |= {i: part} if (part := _common(carried, both)) else {}
+        had, has = ({r.kind[0] for r in rs if r.moments} for rs in (self._sources, self._new.all))
+        if had - has or has - had:
+            note = (
+                f"For each parameter the old state has {_some(sorted(had)) or 'nothing'} and the "
+                f"new one {_some(sorted(has)) or 'nothing'}; only what both have is carried."
+            )
+            (self._notes.append if kept or not has else self._warn)(note)
+
+        def rest(regions: Regions) -> tuple[str, ...]:
+            left = {i: _minus(r, [kept[i]] if i in kept else []) for i, r in regions.items()}
+            return self._paths({i: region for i, region in left.items() if region})
+
+        return CarryReport(self._paths(kept), rest(before), rest(after), tuple(self._notes))
+
+
+def _moved(i: int, name: Any, sources: list[Record], target: Record) -> Any:
+    """The field `name` of leaf `i` for `target`, or `None` if `sources` cannot give it exactly."""
+    fresh, region = target.moments[i][name].value, target.scope.regions[i]
+    if not all(name in source.moments[i] for source in sources):
+        return None
+    values = [source.moments[i][name].value for source in sources]
+    regions = tuple(source.scope.regions[i] for source in sources)
+    if regions == (region,):
+        return values[0] if jnp.shape(values[0]) == jnp.shape(fresh) else None
+    pairs = zip([fresh, *values], [region, *regions], strict=True)
+    if all(jnp.shape(value) == where.joined_shape for value, where in pairs):
+        return _spliced([fresh, *values], (region, *regions))
+    # Adafactor has a placeholder in each field that it does not use.
+    return fresh if all(_equal(value, fresh) for value in values) else None
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _spliced(values: list[Any], regions: tuple[Region, ...]) -> Any:
+    """The first region, after writing each value into its region in turn."""
+    whole = jnp.zeros(regions[0].shape, values[0].dtype)
+    for value, region in zip(values, regions, strict=True):
+        whole = region.put(whole, value.astype(whole.dtype))
+    return regions[0].take(whole)
+
+
+def _store(cell: Cell, value: Any) -> None:
+    """Put a copy of `value` in `cell`, as the same kind of array as the one it replaces."""
+    like = cell.value
+    value = jnp.array(value, None if _is_key(like) else jnp.result_type(like))
+    cell.value = jax.device_put(value, like.sharding) if getattr(like, "committed", 0) else value
+
+
+def _couples(source: Record, target: Record) -> bool:
+    """Whether `source` has learnt real numbers from all of its parameters at once (L-BFGS)."""
+    return bool(source.moments) and any(
+        len(name) == 1
+        and jnp.issubdtype(jnp.result_type(cell.value), jnp.inexact)
+        and not (name in target.shared and _equal(cell.value, target.shared[name].value))
+        for name, cell in source.shared.items()
+    )
+
+
+def _accumulates(record: Record) -> bool:
+    """`MultiSteps` counts calls, and not the age of what it holds."""
+    return record.kind[0] == optax.MultiStepsState.__name__
+
+
+def _with_state(records: Iterable[Record], trained: Regions) -> dict[int, Region]:
+    found = defaultdict(set)
+    for record in records:
+        for i in record.moments.keys() & trained.keys():
+            found[i].add(record.scope.regions[i])
+    return {i: part for i in found if (part := _common(union([*found[i]]), trained[i]))}
+
+
+def _minus(region: Region, others: Sequence[Region]) -> Region | None:
+    if not others:
+        return region
+    if region in others:
+        return None
+    grid = Grid.of([region, *others])
+    cells = grid.covered(region) & ~np.logical_or.reduce([grid.covered(o) for o in others])
+    return grid.region(cells) if cells.any() else None
+
+
+def _common(first: Region, second: Region) -> Region | None:
+    outside = _minus(first, [second])
+    return first if outside is None else _minus(first, [outside])
+
+
+def _equal(first: Any, second: Any) -> bool:
+    first, second = (jax.random.key_data(x) if _is_key(x) else x for x in (first, second))
+    return jnp.shape(first) == jnp.shape(second) and np.array_equal(first, second)
+
+
+def _is_key(value: Any) -> bool:
+    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
+def _is_integer(value: Any) -> bool:
+    return jnp.ndim(value) == 0 and jnp.issubdtype(jnp.result_type(value), jnp.integer)
+
+
+def _some(paths: Sequence[str]) -> str:
+    return ", ".join(paths if len(paths) <= 5 else [*paths[:3], "...", paths[-1]])

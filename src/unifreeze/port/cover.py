@@ -1,0 +1,184 @@
+"""A few selectors that match some of a model's arrays and stay clear of others."""
+
+import bisect
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from unifreeze.port.units import Row, Run, Steps, Unit, Units, pattern
+from unifreeze.spec.syntax import Bound, Choice, Deep, Index, Name, Role, Selector, Slice
+
+_MAX_OPTIONS = 8
+
+
+class _Found(NamedTuple):
+    steps: Steps
+    tags: frozenset[str]
+    """What all the atoms that it is there for have in common."""
+
+
+class Cover:
+    """Selectors for atoms of one rank may spill onto higher ranks, which later rules take back."""
+
+    def __init__(self, units: Units, ranks: np.ndarray) -> None:
+        self._units = units
+        self._ranks = ranks
+        self._lowest = functools.cache(self._find_lowest)
+
+    def by_paths(self, atoms: Sequence[int], rank: int) -> list[Steps]:
+        found = self._within(self._units.root, atoms, rank) if atoms else []
+        return [(*self._units.prefix, *steps) or (Deep(),) for steps, _ in found]
+
+    def by_blocks(self, run: Run, atoms: Sequence[int], rank: int) -> list[Steps]:
+        """Like `by_paths`, going through `@blocks` for the atoms that are in `run`."""
+        inside, outside = defaultdict(list), []
+        for atom in atoms:
+            inside[run.position.get(atom)].append(atom)
+        seated = []
+        for i, held in inside.items():
+            block = [] if i is None else run.blocks[i]
+            if len(block) == 1:
+                seated += [(i, found) for found in self._within(block[0], held, rank)]
+            elif block and all(self._lowest(unit, None) >= rank for unit in block):
+                seated.append((i, _Found((), frozenset())))
+            else:
+                outside += held
+        ranges = [steps for steps, _ in _ranges(run.row, sorted(seated, key=lambda s: s[0]), {})]
+        return ranges + self.by_paths(sorted(outside), rank)
+
+    def by_arrays(self, atoms: Sequence[int]) -> list[Steps]:
+        """Selectors that end on these arrays, so that brackets after them take a slice."""
+        return [
+            (*self._units.prefix, *f.steps) for f in self._within(self._units.root, atoms, None)
+        ]
+
+    def _within(self, unit: Unit, atoms: Sequence[int], rank: int | None) -> list[_Found]:
+        if not unit.children or (rank is not None and self._lowest(unit, None) >= rank):
+            tags = frozenset.intersection(*(self._units.atoms[i].tags for i in atoms))
+            return [_Found((), tags)]
+        found: list[_Found] = []
+        seated: dict[Row, list[tuple[int, _Found]]] = defaultdict(list)
+        names: dict[Row, dict[int, Name]] = defaultdict(dict)
+        for child, held in split(unit, atoms):
+            inner = self._within(child, held, rank)
+            if child.seat is None:
+                assert child.name is not None
+                found += [_Found((child.name, *steps), tags) for steps, tags in inner]
+                continue
+            row, position = child.seat
+            seated[row] += [(position, each) for each in inner]
+            if row.steps and child.name is not None:
+                names[row][position] = child.name
+        for row, members in seated.items():
+            found += _ranges(row, sorted(members, key=lambda member: member[0]), names[row])
+        return found if rank is None else self._with_patterns(unit, found, rank)
+
+    def _with_patterns(self, unit: Unit, found: list[_Found], rank: int) -> list[_Found]:
+        """Put a kind or a `**.name` in place of the selectors that it makes needless."""
+        holders = defaultdict(list)
+        for i, (_, tags) in enumerate(found):
+            for tag in tags - unit.names:
+                holders[tag].append(i)
+        kept = dict(enumerate(found))
+        for tag in sorted(holders, key=lambda tag: (-len(holders[tag]), tag)):
+            replaced = [i for i in holders[tag] if i in kept]
+            is_path = all(isinstance(s, Name) for i in replaced[:1] for s in kept[i].steps)
+            if (is_path and len(replaced) < 2) or self._lowest(unit, tag) < rank:
+                continue
+            # A kind is worth a few letters more: it says what the arrays have in common.
+            allowance = 6 if tag.startswith("@") and len(replaced) > 1 else 0
+            if length([pattern(tag)]) < length(kept[i].steps for i in replaced[:8]) + allowance:
+                tags = frozenset.intersection(*(kept.pop(i).tags for i in replaced))
+                kept[replaced[0]] = _Found(pattern(tag), tags)
+        return [kept[i] for i in sorted(kept)]
+
+    def _find_lowest(self, unit: Unit, tag: str | None) -> int:
+        if tag is None:
+            return int(self._ranks[unit.start : unit.stop].min())
+        atoms = self._units.tagged[tag]
+        start, stop = np.searchsorted(atoms, (unit.start, unit.stop))
+        return int(self._ranks[atoms[start:stop]].min())
+
+
+def split(unit: Unit, atoms: Sequence[int]) -> Iterator[tuple[Unit, list[int]]]:
+    """The children of `unit` that hold some of the ascending `atoms`, each with its share."""
+
+    def holder(atom: int) -> int:
+        return bisect.bisect_right(unit.children, atom, key=lambda child: child.start) - 1
+
+    return (
+        (unit.children[i], list(held)) for i, held in itertools.groupby(atoms, holder) if i >= 0
+    )
+
+
+def length(selectors: Iterable[Steps]) -> int:
+    return sum(len(str(Selector(steps))) + 2 for steps in selectors)
+
+
+def brackets(positions: Sequence[int], numbers: Sequence[int]) -> list[Bound | Slice]:
+    """What to write in brackets for these ascending positions among `numbers`."""
+    gaps = {b - a for a, b in itertools.pairwise(positions)}
+    if len(gaps) == 1 and len(positions) > 2 and numbers[-1] == len(numbers) - 1:
+        [step] = gaps
+        if step > 1:
+            stop = Bound(positions[-1] + 1) if positions[-1] + step < len(numbers) else None
+            return [Slice(Bound(positions[0]) if positions[0] else None, stop, step)]
+    runs = itertools.groupby(enumerate(positions), lambda pair: pair[1] - pair[0])
+    spans = ([position for _, position in run] for _, run in runs)
+    return [span(run[0], run[-1] + 1, numbers) for run in spans]
+
+
+def span(start: int, stop: int, numbers: Sequence[int]) -> Bound | Slice:
+    count = len(numbers)
+    if stop - start == 1:
+        return Bound(1, True) if 0 < start == count - 1 else Bound(numbers[start])
+    first = Bound(numbers[start]) if start else None
+    if stop < count:
+        return Slice(first, Bound(numbers[stop]))
+    return Slice(Bound(count - start, True) if 2 * start >= count else first)
+
+
+def braced(selectors: Sequence[Steps]) -> tuple[Selector, ...]:
+    """The selectors, with those that differ in one name written as one."""
+    for back in range(1, max(map(len, selectors), default=0) + 1):
+        alike: dict[object, list[Steps]] = defaultdict(list)
+        for steps in selectors:
+            at = len(steps) - back
+            joins = at >= 0 and len(steps) > 1 and isinstance(steps[at], Name)
+            alike[(steps[:at], steps[at + 1 :]) if joins else steps].append(steps)
+        selectors = [
+            _joined(group[i : i + _MAX_OPTIONS], back)
+            for group in alike.values()
+            for i in range(0, len(group), _MAX_OPTIONS)
+        ]
+    return tuple(map(Selector, selectors))
+
+
+def _joined(group: list[Steps], back: int) -> Steps:
+    if len(set(group)) == 1:
+        return group[0]
+    at = len(group[0]) - back
+    return (*group[0][:at], Choice(tuple((steps[at],) for steps in group)), *group[0][at + 1 :])
+
+
+def _ranges(row: Row, members: list[tuple[int, _Found]], names: dict[int, Name]) -> list[_Found]:
+    """One selector for each range of members that go on alike. A lone one goes by its name."""
+    alike: dict[Steps, dict[int, frozenset[str]]] = defaultdict(dict)
+    for position, (steps, tags) in members:
+        alike[steps][position] = tags
+    ranges = []
+    for steps, held in alike.items():
+        tags = frozenset.intersection(*held.values())
+        for item in brackets(list(held), row.numbers):
+            head: Steps = (*row.steps, Index((item,)))
+            if isinstance(item, Bound) and names:
+                at = bisect.bisect_left(row.numbers, item.count)
+                head = (names[len(row.numbers) - 1 if item.from_end else at],)
+            elif item == Slice() and not steps and row.steps[-1:] == (Role("blocks"),):
+                head = row.steps
+            ranges.append(_Found((*head, *steps), tags))
+    return ranges

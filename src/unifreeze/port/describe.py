@@ -1,0 +1,308 @@
+"""From what each array or slice should get to a short spec that gives exactly that."""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from unifreeze.errors import SpecError
+from unifreeze.plan.claims import Claims
+from unifreeze.plan.grid import Grid
+from unifreeze.plan.pieces import Piece, resolve, treatment
+from unifreeze.plan.region import Region, Runs, positions
+from unifreeze.port.cover import Cover, braced, brackets, length, span, split
+from unifreeze.port.units import Run, Steps, Unit, Units
+from unifreeze.spec.rules import Rules
+from unifreeze.spec.syntax import (
+    EVERYTHING,
+    FROZEN,
+    TRAIN,
+    Bound,
+    Choice,
+    Deep,
+    Index,
+    Name,
+    Rule,
+    Selection,
+    Selector,
+    Slice,
+)
+from unifreeze.view.node import Node
+from unifreeze.view.outline import Outline
+from unifreeze.view.view import View
+
+# Each try at `@blocks` or `except` goes over the whole model, so only this many rules get one.
+_POLISHED_RULES = 8
+_MAX_LAYERS = 1024
+
+
+class How(NamedTuple):
+    label: str
+    start: int = 0
+    rate: float = 1.0
+    decay: float | None = None
+    run: int | None = None
+    """The run of blocks that `decay` counts along."""
+
+    def rule(self, selectors: Sequence[Steps], excepted: Sequence[Steps] = ()) -> Rule:
+        selection = Selection(braced(selectors), braced(excepted))
+        return Rule(selection, self.label, self.rate, self.decay, self.start)
+
+
+_STILL = How(FROZEN)
+Wanted = list[dict[How, Region]]
+
+
+def describe(view: View, pieces: Sequence[Sequence[Piece]], groups: Sequence[str] = ()) -> Rules:
+    """A spec that gives each leaf of `view` its disjoint `pieces`, and freezes what they leave.
+
+    Pieces of leaves that cannot train are ignored. Each of `groups` exists in the spec, even if
+    it holds nothing. The spec is compiled before it is returned, to see that it has this effect.
+    """
+    if not any(leaf.can_train for leaf in view.leaves):
+        raise SpecError("the model has no floating-point parameters")
+    wanted = _wanted(view, pieces)
+    for draft in _drafts(view, wanted):
+        present = {Rules(tuple(draft)).default, *(rule.label for rule in draft)}
+        rules = Rules((*draft, *(_empty(view, g) for g in groups if g not in present)))
+        if _gives(view, rules, wanted):
+            return rules
+    raise SpecError(
+        "no spec can say this, because one path stands for several of the model's arrays. "
+        "Look for a name that is both an array and a layer, or both in 'params' and beside it."
+    )
+
+
+def describe_labels(view: View, labels: Sequence[str]) -> Rules:
+    """`describe` for one label per leaf."""
+    pairs = zip(view.leaves, labels, strict=True)
+    return describe(view, [[Piece(Region.all(leaf.shape), label)] for leaf, label in pairs])
+
+
+def has_effect(view: View, rules: Rules, pieces: Sequence[Sequence[Piece]]) -> bool:
+    """Whether `rules` compiles for `view`, and does just what `pieces` say."""
+    return _gives(view, rules, _wanted(view, pieces))
+
+
+def _gives(view: View, rules: Rules, wanted: Wanted) -> bool:
+    try:
+        return _wanted(view, resolve(Claims(view, rules), rules)) == wanted
+    except SpecError:
+        return False
+
+
+def _wanted(view: View, pieces: Sequence[Sequence[Piece]]) -> Wanted:
+    """What trains in each leaf, in a form that is equal for equal effects."""
+    wanted = []
+    for leaf, held in zip(view.leaves, pieces, strict=True):
+        trained = tuple(p for p in held if p.label != FROZEN and leaf.can_train and leaf.size)
+        wanted.append({How(*how): _canonical(r) for how, r in treatment(trained).items()})
+    return wanted
+
+
+def _canonical(region: Region) -> Region:
+    if region.whole:
+        return Region.all(region.shape)
+    grid = Grid.of([region])
+    return grid.region(grid.covered(region))
+
+
+def _drafts(view: View, wanted: Wanted) -> Iterator[list[Rule]]:
+    """Candidates, shortest first. Odd names can give a short one another meaning."""
+    outline = Outline(view)
+    tops = [view.root, *(n for n in view.root.walk() if n.is_collection and n.arrays)]
+    main, *siblings = (_Writer(outline, top, wanted) for top in tops)
+    extra = [rule for sibling in siblings for rule in sibling.beside_params()]
+    yield from sorted(
+        (_with_default(draft + extra, base) for base, draft in main.drafts()),
+        key=lambda draft: sum(len(str(rule)) for rule in draft),
+    )
+    yield _spelt_out(view, wanted)
+
+
+def _with_default(rules: list[Rule], base: How) -> list[Rule]:
+    """Make `base` what the rules leave over, saying so only if their first does not."""
+    implied = Rules(tuple(rules)).default
+    if rules and base == How(implied):
+        return rules
+    return [Rule(EVERYTHING, base.label, base.rate, None, base.start), *rules]
+
+
+class _Writer:
+    """The rules for `params`, or for one of its siblings."""
+
+    def __init__(self, outline: Outline, top: Node, wanted: Wanted) -> None:
+        layered = {
+            node.leaf
+            for node in outline.view.parameters(top)
+            if node.leaf is not None and _by_layer(outline, node, wanted[node.leaf])
+        }
+        self._units = units = Units(outline, top, layered)
+        self._hows: list[How] = []
+        self._cut: dict[tuple[How, Steps], list[int]] = defaultdict(list)
+        for i, (node, layer, _) in enumerate(units.atoms):
+            assert node.leaf is not None
+            whole = _STILL
+            for how, region in wanted[node.leaf].items():
+                if region.whole:
+                    whole = how
+                elif layer is not None and node.leaf in layered:
+                    whole = how if any(a <= layer < b for a, b in region.boxes[0][0]) else whole
+                else:
+                    for index in _slices(region, layer):
+                        self._cut[how, _after(node, index)].append(i)
+            self._hows.append(whole)
+
+    def drafts(self) -> Iterator[tuple[How, list[Rule]]]:
+        """Rules, each with what they take for granted about the rest."""
+        decaying = self._decaying()
+        for hows in [decaying, self._hows] if decaying != self._hows else [self._hows]:
+            counts = Counter(how for how in hows if how.decay is None)
+            usual = [how for how, _ in counts.most_common(2)]
+            for base in dict.fromkeys([_STILL, *usual, *([How(TRAIN)] * (How(TRAIN) in counts))]):
+                yield base, self._rules(hows, base)
+
+    def beside_params(self) -> list[Rule]:
+        return self._rules(self._hows, _STILL) or [_STILL.rule([self._units.prefix])]
+
+    def _rules(self, hows: list[How], base: How) -> list[Rule]:
+        atoms: dict[How, list[int]] = defaultdict(list)
+        for i, how in enumerate(hows):
+            atoms[how].append(i)
+        atoms.pop(base, None)
+        order = sorted(atoms, key=lambda how: -len(atoms[how]))
+        rank = {how: i for i, how in enumerate([base, *order])}
+        ranks = np.array([rank[how] for how in hows])
+        cover = Cover(self._units, ranks)
+        rules = [self._rule(cover, ranks, how, atoms[how]) for how in order]
+        slices = defaultdict(list)
+        for (how, index), cut in self._cut.items():
+            slices[how] += [(*steps, *index) for steps in cover.by_arrays(cut)]
+        return rules + [how.rule(list(map(_unhidden, found))) for how, found in slices.items()]
+
+    def _rule(self, cover: Cover, ranks: np.ndarray, how: How, atoms: list[int]) -> Rule:
+        rank, units = int(ranks[atoms[0]]), self._units
+        polish = rank <= _POLISHED_RULES
+
+        def selectors(cover: Cover) -> list[Steps]:
+            if how.run is not None:
+                return cover.by_blocks(units.runs[how.run], atoms, rank)
+            runs = units.runs[:_POLISHED_RULES] if polish else []
+            options = [cover.by_blocks(run, atoms, rank) for run in runs]
+            return min([cover.by_paths(atoms, rank), *options], key=length)
+
+        plain = how.rule(selectors(cover))
+        options = [plain]
+        for share in (0.7, 0.45) if polish and len(str(plain.selection)) > 24 else ():
+            wide = _mostly(units.root, atoms, share)
+            holes = [i for unit in wide for i in range(unit.start, unit.stop) if ranks[i] < rank]
+            if holes:
+                forgiving = ranks.copy()
+                forgiving[holes] = rank
+                excepted = Cover(units, (ranks != rank).astype(int)).by_paths(holes, 1)
+                options.append(how.rule(selectors(Cover(units, forgiving)), excepted))
+        return min(options, key=lambda rule: len(str(rule)))
+
+    def _decaying(self) -> list[How]:
+        """The atoms' treatments, with rates that fall block by block written as a `decay`."""
+        hows = list(self._hows)
+        if len({how.rate for how in hows}) < 3:
+            return hows
+        for number, run in enumerate(self._units.runs):
+            for (label, start), rates in _rates_by_block(run, self._hows).items():
+                *earlier, last = sorted(rates)
+                if len(earlier) < 2:
+                    continue
+                ratio = (rates[earlier[-1]] / rates[last]) ** (1 / (last - earlier[-1]))
+                decay = float(f"{ratio:.12g}")
+                fits = {i for i in rates if _decayed(rates[last], decay, last - i) == rates[i]}
+                if decay == 1 or len(fits) < 3:
+                    continue
+                for atom, i in run.position.items():
+                    if i in fits and hows[atom] == How(label, start, rates[i]):
+                        hows[atom] = How(label, start, rates[last], decay, number)
+        return hows
+
+
+def _decayed(rate: float, decay: float, distance: int) -> float | None:
+    try:
+        return rate * decay**distance
+    except OverflowError:
+        return None
+
+
+def _rates_by_block(run: Run, hows: list[How]) -> dict[tuple[str, int], dict[int, float]]:
+    """For each group and stage, the usual rate in each block."""
+    counts = Counter((i, hows[atom]) for atom, i in run.position.items())
+    rates: dict[tuple[str, int], dict[int, float]] = defaultdict(dict)
+    for (i, how), _ in counts.most_common():
+        rates[how.label, how.start].setdefault(i, how.rate)
+    return rates
+
+
+def _mostly(unit: Unit, atoms: Sequence[int], share: float) -> list[Unit]:
+    """The outermost units of which `atoms` make up more than `share`."""
+    if len(atoms) > share * (unit.stop - unit.start):
+        return [unit]
+    return [found for child, held in split(unit, atoms) for found in _mostly(child, held, share)]
+
+
+def _by_layer(outline: Outline, node: Node, wanted: dict[How, Region]) -> bool:
+    """Whether the leaf is in a stack, and is cut between its layers and nowhere else."""
+    if not wanted or any(region.cut_axes != (0,) for region in wanted.values()):
+        return False
+    stack = outline.stacks.at(node)
+    return stack is not None and stack.length <= _MAX_LAYERS
+
+
+def _slices(region: Region, layer: int | None = None) -> Iterator[Index]:
+    """Brackets that together take `region`, or its part in one layer."""
+    for box in region.boxes:
+        axes = list(zip(box, region.shape, strict=True))
+        if layer is not None and not any(a <= layer < b for a, b in axes.pop(0)[0]):
+            continue
+        while len(axes) > 1 and axes[-1][0] == ((0, axes[-1][1]),):
+            axes.pop()
+        yield from map(Index, itertools.product(*itertools.starmap(_items, axes)))
+
+
+def _items(runs: Runs, count: int) -> list[Bound | Slice]:
+    if all(stop - start == 1 for start, stop in runs):
+        return brackets(positions(runs).tolist(), range(count))
+    return [span(start, stop, range(count)) for start, stop in runs]
+
+
+def _after(node: Node, index: Index) -> Steps:
+    """The steps that slice `node`. Beside `u1`, `u[0]` would be a member of the family `u`."""
+    hidden = node.parent is not None and node.name in node.parent.families
+    return (Deep(), index) if hidden else (index,)
+
+
+def _unhidden(steps: Steps) -> Steps:
+    """`u.**[0]` as the parser takes it: `{u.**}[0]`."""
+    if steps[-2:-1] != (Deep(),):
+        return steps
+    return (*steps[:-3], Choice((steps[-3:-1],)), steps[-1])
+
+
+def _spelt_out(view: View, wanted: Wanted) -> list[Rule]:
+    """A rule for every array. An array comes before any whose path goes on from its own."""
+    rules = [Rule(EVERYTHING, FROZEN)]
+    for node in view.parameters(view.root):
+        assert node.leaf is not None
+        path = tuple(Name(name, exact=True) for name in node.path)
+        rules.append(_STILL.rule([path or (Deep(),)]))
+        for how, region in wanted[node.leaf].items():
+            cuts = [()] if region.whole else [_after(node, index) for index in _slices(region)]
+            rules.append(how.rule([_unhidden((*path, *cut)) or (Deep(),) for cut in cuts]))
+    return rules
+
+
+def _empty(view: View, group: str) -> Rule:
+    """A rule that makes `group` exist and gives it nothing."""
+    arrays = (node for node in view.parameters(view.root) if view.leaf(node).shape)
+    node = min(arrays, key=lambda node: (view.leaf(node).collection, len(node.path)))
+    steps = (*map(Name.literal, node.path), *_after(node, Index((Slice(None, Bound(0)),))))
+    return Rule(Selection((Selector(_unhidden(steps)),)), group)

@@ -44,4 +44,4 @@ def zero(leaf: Leaf, value: Any) -> Any:
     if leaf.dtype == jax.dtypes.float0 or jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
         # Norms and sums over a tree of gradients fail on both of these dtypes.
         return jnp.zeros(leaf.shape, jnp.float32)
-    return jnp.zeros_like(value, leaf.dtype)
+    return jnp.zeros_like(value, jax.dtypes.canonicalize_dtype(leaf.dtype))

@@ -7,15 +7,14 @@ from typing import NamedTuple
 
 from unifreeze.errors import SpecError
 from unifreeze.plan.complaints import Complaints
-from unifreeze.plan.cursor import Cursor, Cuts, NoMatch, Place, Refusal
+from unifreeze.plan.cursor import Cursor, Cuts, Place
+from unifreeze.plan.declared import declared_outline
 from unifreeze.plan.select import Matcher
 from unifreeze.spec.rules import Rules
-from unifreeze.spec.syntax import FROZEN, Definition, Name, Role, Rule, Selector, Stacked
+from unifreeze.spec.syntax import FROZEN, Definition, Name, Role, Rule, Selector
 from unifreeze.view.blocks import competing
 from unifreeze.view.leaf import Nature
 from unifreeze.view.node import Node
-from unifreeze.view.outline import Outline
-from unifreeze.view.stacks import Stack
 from unifreeze.view.view import View
 
 
@@ -30,10 +29,7 @@ class Claims:
     """Matches every selector of a spec. Raises one error for all those that fail."""
 
     def __init__(self, view: View, rules: Rules) -> None:
-        definitions = {s.name: s.selection for s in rules.statements if isinstance(s, Definition)}
-        self.outline = Outline(view)
-        if declared := _declared_stacks(Complaints(Matcher(self.outline, definitions)), rules):
-            self.outline = Outline(view, declared)
+        self.outline = declared_outline(view, rules)
         self.on: dict[Node, list[Claim]] = defaultdict(list)
         """The claims on each leaf, in the order of the rules."""
         self.spared: set[Node] = set()
@@ -43,7 +39,7 @@ class Claims:
         self.notes: list[str] = []
         self._view = view
         self._keep_overruled = rules.unordered
-        self._complaints = Complaints(Matcher(self.outline, definitions))
+        self._complaints = Complaints(Matcher(self.outline, rules.definitions))
         for statement in rules.statements:
             if isinstance(statement, Definition):
                 self._complaints.leaves(Selector((Role(statement.name, span=statement.span),)))
@@ -167,27 +163,3 @@ def _power(factor: float, distance: int) -> float:
         return factor**distance
     except OverflowError:
         raise SpecError(f"decay {factor} overflows at a distance of {distance} blocks") from None
-
-
-def _declared_stacks(complaints: Complaints, rules: Rules) -> dict[Node, Stack]:
-    view = complaints.matcher.outline.view
-    declared = {}
-    for statement in rules.statements:
-        for selector in statement.selectors if isinstance(statement, Stacked) else ():
-            assert isinstance(statement, Stacked)
-            try:
-                nodes = [cursor.node for cursor in complaints.matcher.nodes(selector)]
-            except (NoMatch, Refusal) as failure:
-                complaints.report(selector, failure)
-                continue
-            for node in nodes:
-                axis = statement.axis
-                examples = {view.leaf(n).shape[axis : axis + 1]: n for n in view.parameters(node)}
-                if len(examples) == 1 and (length := next(iter(examples))) and length[0]:
-                    declared[node] = Stack(axis, length[0])
-                    continue
-                shapes = [f"'{n}' is {view.leaf(n).shape}" for n in list(examples.values())[:3]]
-                problem = f"the parameters of '{node}' have no common length on axis {axis}"
-                complaints.add(problem, selector.span, f"{', '.join(shapes) or 'It has none'}.")
-    complaints.raise_any()
-    return declared

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from unifreeze.backends.flat import Flat, flatten
 from unifreeze.errors import SpecError, warn
 from unifreeze.plan.claims import Claims
+from unifreeze.plan.declared import declared_outline
 from unifreeze.plan.grid import union
 from unifreeze.plan.pieces import Pieces, resolve, treatment
 from unifreeze.plan.region import Region
@@ -65,7 +66,7 @@ class Plan:
 
     @functools.cached_property
     def outline(self) -> Outline:
-        return Claims(self.view, self.rules).outline
+        return declared_outline(self.view, self.rules)
 
     def __hash__(self) -> int:
         return hash(self.view)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from unifreeze.errors import SpecError
 from unifreeze.plan.cursor import Cursor, NoMatch, Refusal
 from unifreeze.plan.select import Matcher
-from unifreeze.spec.syntax import Bound, Choice, Deep, Index, Name, Role, Selector, Span, Step
+from unifreeze.spec.syntax import Bound, Deep, Index, Name, Role, Selector, Span, Step
 from unifreeze.view.leaf import Nature
 from unifreeze.view.node import Node, number
 
@@ -34,10 +34,8 @@ class Complaints:
         if isinstance(failure, Refusal):
             self.add(failure.problem, span, failure.advice)
             return
-        # Inside a role's definition, the step that failed is not one of this selector's.
-        own = any(step is failure.step for step in _all_steps(selector.steps))
-        shown = selector if own else failure.step
-        self.add(f"nothing matches '{shown}'", span, self._advice(selector, failure))
+        selector = failure.selector or selector
+        self.add(f"nothing matches '{selector}'", span, self._advice(selector, failure))
 
     def add(self, problem: str, span: Span | None, advice: str) -> None:
         where = f" (line {span.line})\n{span.underlined()}" if span else ""
@@ -136,10 +134,3 @@ def _closest(text: str, nodes: Iterable[Node]) -> list[str]:
         if len(names) > _MOST_COMPARED:
             break
     return [names[name] for name in difflib.get_close_matches(text.lower()[:64], names)]
-
-
-def _all_steps(steps: Iterable[Step]) -> Iterator[Step]:
-    for step in steps:
-        yield step
-        for option in step.options if isinstance(step, Choice) else ():
-            yield from _all_steps(option)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple, TypeVar
 
 from unifreeze.plan.region import Runs
-from unifreeze.spec.syntax import Step
+from unifreeze.spec.syntax import Selector, Step
 from unifreeze.view.blocks import Block
 from unifreeze.view.node import Family, Node
 
@@ -65,6 +65,8 @@ class NoMatch(Exception):
 
     def __init__(self, step: Step, under: list[Node]) -> None:
         self.step, self.under = step, list(dict.fromkeys(under))
+        self.selector: Selector | None = None
+        """The selector that the step is in, if that is in a role's definition."""
 
 
 def any_of(options: Iterable[T], attempt: Callable[[T], list[Cursor]]) -> list[Cursor]:

@@ -36,7 +36,9 @@ def pick(item: Bound | Slice, numbers: Sequence[int], end: int) -> Sequence[int]
     if isinstance(numbers, range) or abs(item.step) == 1 or not span:
         picked = span[:: abs(item.step)]
         return picked if item.step > 0 else picked[::-1]
-    origin = item.start.count if item.start and not item.start.from_end else numbers[span[0]]
+    origin = numbers[span[0]]
+    if item.start is not None and not item.start.from_end:
+        origin = min(item.start.count, numbers[-1])
     return sorted(i for i in span if (numbers[i] - origin) % item.step == 0)
 
 

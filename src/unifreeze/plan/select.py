@@ -217,14 +217,20 @@ class Matcher:
         return self._defined[role.name]
 
     def _evaluate(self, selection: Selection, role: Role) -> list[Cursor]:
-        found = unique(
-            cursor
-            for selector in selection.selectors
-            for cursor in self._from_roots(selector.steps, selector.optional)
-        )
+        found: list[Cursor] = []
+        excepted: list[Cursor] = []
+        for i, selector in enumerate((*selection.selectors, *selection.excepted)):
+            try:
+                if i < len(selection.selectors):
+                    found += self._from_roots(selector.steps, selector.optional)
+                else:
+                    excepted += (cursor for cursor in self.leaves(selector) if not cursor.void)
+            except NoMatch as failure:
+                failure.selector = failure.selector or selector
+                raise
+        found = unique(found)
         if not selection.excepted:
             return found
-        excepted = [c for s in selection.excepted for c in self.leaves(s) if not c.void]
         if any(cursor.cuts for cursor in excepted) or role.name == "blocks":
             advice = "List what it holds, or put the 'except' in the rule that uses it."
             raise Refusal(role, f"the definition of {role} cannot except blocks or slices", advice)

@@ -9,7 +9,7 @@ from typing import Self
 
 from unifreeze.errors import SpecError
 from unifreeze.spec.parser import check_group, check_size, parse_selection, parse_text
-from unifreeze.spec.syntax import EVERYTHING, FROZEN, TRAIN, Rule, Statement
+from unifreeze.spec.syntax import EVERYTHING, FROZEN, TRAIN, Definition, Rule, Selection, Statement
 
 _parse_text = functools.lru_cache(maxsize=64)(parse_text)
 
@@ -73,6 +73,10 @@ class Rules:
     @functools.cached_property
     def rules(self) -> tuple[Rule, ...]:
         return tuple(rule for rule in self.statements if isinstance(rule, Rule))
+
+    @functools.cached_property
+    def definitions(self) -> dict[str, Selection]:
+        return {s.name: s.selection for s in self.statements if isinstance(s, Definition)}
 
     @property
     def default(self) -> str:

@@ -30,7 +30,7 @@ _REGEX_START = re.compile(r"""re(?=["'])""", re.IGNORECASE)
 _BARE_QUOTE = re.compile(r'(\\.)|"')
 _SEPARATOR = re.compile(r"/~(?=/)/|/~|[./]")
 _BOUND = re.compile(r"-?[0-9]{1,18}")
-ROLE_NAME = re.compile(r"\w+")
+ROLE_NAME = re.compile(r"\w+", re.ASCII)
 
 
 def parse_selectors(scanner: Scanner) -> tuple[Selector, ...]:

@@ -1,5 +1,6 @@
 """A set of elements of one array, and how to take it out and put it back."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -67,9 +68,7 @@ class Region:
         if self.whole:
             return array
         if sharding := self._awkward_sharding(array):
-            spec = [None if i in self.cut_axes else names for i, names in enumerate(sharding.spec)]
-            joined = PartitionSpec(*spec) if len(self.boxes) == 1 else PartitionSpec()
-            return _automatically(self.take, NamedSharding(sharding.mesh, joined), array)
+            return _automatically(Region.take, self._joined_sharding(sharding), self, array)
         taken = [_take(array, box) for box in self.boxes]
         return taken[0] if len(taken) == 1 else jnp.concatenate([part.ravel() for part in taken])
 
@@ -78,7 +77,7 @@ class Region:
         if self.whole:
             return joined
         if sharding := self._awkward_sharding(array):
-            return _automatically(self.put, sharding, array, joined)
+            return _automatically(Region.put, sharding, self, array, joined)
         if len(self.boxes) == 1:
             return _put(array, self.boxes[0], joined)
         start = 0
@@ -98,7 +97,7 @@ class Region:
         if self.whole:
             return array + joined
         if sharding := self._awkward_sharding(array):
-            return _automatically(self.add, sharding, array, joined)
+            return _automatically(Region.add, sharding, self, array, joined)
         if len(self.boxes) > 1 or len(self.cut_axes) > 1:
             return self.put(array, self.take(array) + joined)
         [axis] = self.cut_axes
@@ -109,11 +108,26 @@ class Region:
         )
 
     def _awkward_sharding(self, array: Any) -> NamedSharding | None:
-        """The sharding of `array`, if its type holds one that JAX cannot follow through a cut."""
+        """The sharding of `array`, if JAX would lose it, or refuse to follow it through a cut."""
+        if _is_concrete(array):
+            placed = isinstance(array.sharding, NamedSharding)
+            return array.sharding if placed and not array.is_fully_replicated else None
         sharding = jax.typeof(array).sharding
         sharded = {axis for axis, names in enumerate(sharding.spec) if names is not None}
         contiguous = len(self.boxes) == 1 and all(len(runs) == 1 for runs in self.boxes[0])
         return sharding if sharded and (sharded & set(self.cut_axes) or not contiguous) else None
+
+    def _joined_sharding(self, whole: NamedSharding) -> NamedSharding:
+        """`whole`, less the mesh axes that do not divide the joined shape."""
+        if len(self.boxes) > 1:
+            return whole.update(spec=PartitionSpec())
+        spec = []
+        for length, entry in zip(self.joined_shape, whole.spec, strict=False):
+            names = list(entry) if isinstance(entry, tuple) else [entry] if entry else []
+            while length % math.prod(whole.mesh.shape[name] for name in names):
+                names.pop()
+            spec.append(tuple(names) or None)
+        return whole.update(spec=PartitionSpec(*spec))
 
     def __str__(self) -> str:
         if self.whole:
@@ -128,9 +142,18 @@ def positions(runs: Runs) -> np.ndarray:
     return np.concatenate([np.arange(start, stop) for start, stop in runs])
 
 
-def _automatically(fn: Callable[..., Any], result: NamedSharding, *arrays: Any) -> Any:
-    """`fn(*arrays)`, leaving it to the compiler to move data between devices."""
-    return auto_axes(fn, out_sharding=result)(*arrays)
+def _automatically(
+    method: Callable[..., Any], result: NamedSharding, region: Region, *arrays: Any
+) -> Any:
+    """`method(region, *arrays)`, leaving it to the compiler to move data between devices."""
+    if _is_concrete(arrays[0]):
+        return jax.jit(method, static_argnums=0, out_shardings=result)(region, *arrays)
+    of_arrays = functools.partial(method, region)
+    return auto_axes(of_arrays, axes=result.mesh.explicit_axes, out_sharding=result)(*arrays)
+
+
+def _is_concrete(array: Any) -> bool:
+    return isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
 
 
 def _box_shape(box: Box) -> tuple[int, ...]:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import jax.numpy as jnp
+
 from unifreeze.plan.compiled import Plan, bind
 from unifreeze.plan.region import Region
 from unifreeze.train.parts import Instance, Skeleton, instances
@@ -28,6 +30,15 @@ class Bound:
     def by_instance(self) -> dict[str, Any]:
         return {str(instance): self.own(instance) for instance in self.parts}
 
+    def live(self, step: Any) -> Any:
+        """The tree of all that trains, with zeros for the stages that start after `step`."""
+        values = list(self.values)
+        for instance in (instance for instance in self.parts if instance.start):
+            for i, region in self.regions(instance).items():
+                gated = jnp.where(step >= instance.start, region.take(values[i]), 0)
+                values[i] = put(region, values[i], gated)
+        return self.skeleton.tree({i: region.take(values[i]) for i, region in self.trained.items()})
+
     def replaced(self, regions: Mapping[int, Region], tree: Any) -> list[Any]:
         """The values, with those of `tree` in `regions`."""
         values = list(self.values)
@@ -37,4 +48,8 @@ class Bound:
 
 
 def put(region: Region, array: Any, joined: Any) -> Any:
-    return joined if region.whole else region.put(array, joined.astype(array.dtype))
+    """Like `region.put`, in the wider of the two dtypes."""
+    if region.whole:
+        return joined
+    dtype = jnp.result_type(array, joined)
+    return region.put(array.astype(dtype), joined.astype(dtype))

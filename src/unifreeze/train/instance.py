@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from unifreeze.errors import SpecError
+
 
 def on_own_tree(name: str, inner: optax.GradientTransformationExtraArgs, start: int) -> Any:
     """`inner` for `optax.multi_transform` over `{instance name: that instance's tree}`.
@@ -16,12 +18,28 @@ def on_own_tree(name: str, inner: optax.GradientTransformationExtraArgs, start: 
     def init(trees: dict[str, Any]) -> Any:
         return inner.init(trees[name])
 
+    def check(state: Any, grads: Any) -> None:
+        if _shapes(state) != _shapes(jax.eval_shape(inner.init, grads)):
+            raise SpecError(
+                f"the state for {name!r} was made for other parameters or another optimizer. "
+                "After changing a spec, convert the state with carry_state."
+            )
+
     def update(
         updates: Any, state: Any, params: Any = None, *, step: Any, extras: Any
     ) -> tuple[Any, Any]:
+        grads, values = updates[name], None if params is None else params[name]
+
         def run(state: Any) -> tuple[Any, Any]:
-            own = None if params is None else params[name]
-            return inner.update(updates[name], state, own, **extras[name])
+            # The state of another spec either fails obscurely or broadcasts in silence.
+            try:
+                result = inner.update(grads, state, values, **extras[name])
+            except (TypeError, ValueError):
+                check(state, grads)
+                raise
+            if _shapes(result) != _shapes((grads, state)):
+                check(state, grads)
+            return result
 
         own, state = run(state) if start == 0 else when(step >= start, run, state)
         return {**updates, name: own}, state
@@ -44,3 +62,8 @@ def when(started: Any, run: Any, state: Any) -> tuple[Any, Any]:
     if not isinstance(started, jax.core.Tracer):
         return run(state) if started else wait(state)
     return jax.lax.cond(started, run, wait, state)
+
+
+def _shapes(tree: Any) -> list[Any]:
+    leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, optax.MaskedNode))
+    return [None if isinstance(leaf, optax.MaskedNode) else jnp.shape(leaf) for leaf in leaves]

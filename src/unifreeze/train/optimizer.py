@@ -12,7 +12,7 @@ from unifreeze.backends.flat import zero
 from unifreeze.errors import SpecError, warn
 from unifreeze.plan.compiled import Plan, SpecLike, bind
 from unifreeze.plan.region import Region
-from unifreeze.train.bound import Bound, put
+from unifreeze.train.bound import Bound
 from unifreeze.train.boxes import has_boxes, tolerating_boxes
 from unifreeze.train.instance import on_own_tree
 from unifreeze.train.parts import Instance, instances
@@ -99,7 +99,13 @@ class _Optimizer:
         model = None if params is None else Bound(params, self._plan)
         step, before = (state.step, state.before) if self._staged else (None, None)
         if self._before is not None:
-            before = self._run_before(grads, model, step, before, extra)
+            changed, before = self._before.update(
+                grads.live(step),
+                before,
+                None if model is None else model.live(step),
+                **self._extras(extra, model, lambda bound: bound.trained),
+            )
+            grads.values = grads.replaced(grads.trained, changed)
         moves, inner = self._multi.update(
             grads.by_instance(),
             optax.MultiTransformState(state.inner_states),
@@ -112,24 +118,6 @@ class _Optimizer:
         if self._staged:
             inner = StagedState(optax.safe_increment(step), before, inner.inner_states)
         return self._assemble(grads, moves), inner
-
-    def _run_before(
-        self, grads: Bound, model: Bound | None, step: Any, state: Any, extra: dict[str, Any]
-    ) -> Any:
-        """Pass `grads` through `before`, to which a stage that has not started is zeros."""
-        assert self._before is not None
-        for instance in (instance for instance in grads.parts if instance.start):
-            for i, region in grads.regions(instance).items():
-                gated = jnp.where(step >= instance.start, region.take(grads.values[i]), 0)
-                grads.values[i] = put(region, grads.values[i], gated)
-        changed, state = self._before.update(
-            grads.of(grads.trained),
-            state,
-            None if model is None else model.of(model.trained),
-            **self._extras(extra, model, lambda bound: bound.trained),
-        )
-        grads.values = grads.replaced(grads.trained, changed)
-        return state
 
     def _extras(
         self,
@@ -157,10 +145,11 @@ class _Optimizer:
         values: dict[int, Any] = {}
         for instance, parts in grads.parts.items():
             for i, move in grads.skeleton.values(moves[str(instance)], parts).items():
-                region = parts[i].region
-                if i not in values and not region.whole:
-                    values[i] = zero(flat.view.leaves[i], flat.values[i])
-                values[i] = put(region, values.get(i), parts[i].scaled(move))
+                region, update = parts[i].region, parts[i].scaled(move)
+                if not region.whole:
+                    # In the optimizer's dtype, as for a whole leaf: a cast would round twice.
+                    update = region.add(jnp.zeros_like(flat.values[i], update.dtype), update)
+                values[i] = values[i] + update if i in values else update
         return flat.rebuild(
             values[i] if i in values else zero(self._original(leaf), value)
             for i, (leaf, value) in enumerate(zip(flat.view.leaves, flat.values, strict=True))

@@ -71,7 +71,7 @@ def _read_module(module: Any) -> Contents:
 
     graphdef, state = nnx.split(module)
     variables = read_pytree(state, _is_variable).entries
-    kinds = {path: _kind(layer) for path, layer in nnx.iter_graph(module)}
+    kinds: dict[Keys, Kind | None] = {path: _kind(node) for path, node in nnx.iter_graph(module)}
     # An array that is not in a variable is no `Param`.
     entries = [
         Entry(keys, value, kinds.get(keys[:-1]), state=not _is_variable(value))

@@ -30,20 +30,21 @@ class Members:
         return self._enter(cursor, range(len(self.blocks)), void)
 
     def picked(self, cursor: Cursor, index: Index) -> list[Cursor]:
-        if len(index.items) > 1:
+        item, *more = index.items
+        if more:
             raise Refusal(
                 index,
                 f"'{self.name}' is a run of blocks, which takes one index",
                 "Write one selector for each block, or go on to an array to slice that.",
             )
         try:
-            positions = pick(index.items[0], self.numbers, self.end)
+            positions = pick(item, self.numbers, self.end)
         except OutOfRange:
             raise Refusal(
                 index,
                 f"{index} is out of range for '{self.name}'",
                 f"It has {len(self.blocks)} with parameters, numbered {self._numbering()}.",
-                missing=isinstance(index.items[0], Bound),
+                missing=isinstance(item, Bound),
             ) from None
         return self._enter(cursor, positions, False) if positions else self.every(cursor, void=True)
 

@@ -14,6 +14,7 @@ from unifreeze.plan.declared import declared_outline
 from unifreeze.plan.grid import union
 from unifreeze.plan.pieces import Pieces, resolve, treatment
 from unifreeze.plan.region import Region
+from unifreeze.plan.shards import inside_shard_map, is_shard, on_shard, refuse_cuts_of_shards
 from unifreeze.spec.rules import Rules
 from unifreeze.spec.syntax import FROZEN
 from unifreeze.view.leaf import Leaf, Nature, dotted
@@ -90,9 +91,11 @@ def bind(params: Any, spec: SpecLike, backend: str | None = None) -> tuple[Flat,
     """The model flattened, and the plan whose leaves are exactly those, in that order."""
     flat = flatten(params, backend)
     if isinstance(spec, Plan):
-        return flat, _fit(spec, flat.view)
+        return flat, _fit(spec, flat.view, inside_shard_map())
     rules = Rules.parse(spec)
     compiled, notes = _compile(flat.view, rules, rules.unordered)
+    if inside_shard_map():
+        refuse_cuts_of_shards(flat.view, flat.values, rules)
     for note in (*notes, *_shared_arrays(flat, compiled)):
         warn(note)
     return flat, compiled
@@ -137,7 +140,7 @@ def _shared_arrays(flat: Flat, compiled: Plan) -> list[str]:
 
 
 @functools.lru_cache(maxsize=16)
-def _fit(made: Plan, view: View) -> Plan:
+def _fit(made: Plan, view: View, shards: bool) -> Plan:
     """`made` for another tree of the same model: its gradients, say, or a filtered copy.
 
     Such trees differ in their boxes, their dtypes and the leaves that cannot train.
@@ -150,11 +153,15 @@ def _fit(made: Plan, view: View) -> Plan:
         known = leaf if i is None else made.view.leaves[i]
         if i is None and leaf.can_train:
             raise _differs(dotted(leaf.address), "it is in this tree, and not in the plan")
+        own = () if i is None else made.pieces[i]
+        if shards and is_shard(leaf.shape, known.shape):
+            own = on_shard(own, leaf.shape, made.view.path(made.view.index[leaf.address]))
+            known = known._replace(shape=leaf.shape)
         if known.can_train and not _interchangeable(known, leaf):
             difference = f"the plan has {_describe(known)}, and this tree {_describe(leaf)}"
             raise _differs(made.view.path(made.view.index[leaf.address]), difference)
         leaves.append(known._replace(dtype=leaf.dtype, shape=leaf.shape))
-        pieces.append(() if i is None else made.pieces[i])
+        pieces.append(own)
     for i, leaf in enumerate(made.view.leaves):
         needed = leaf.nature is Nature.PARAMETER or made.trained[i] is not None
         if needed and leaf.address not in view.index:

@@ -52,10 +52,10 @@ class Matcher:
 
     def nodes(self, selector: Selector) -> list[Cursor]:
         """A cursor on each subtree that `selector` matches."""
-        steps = selector.steps
+        steps = list(selector.steps)
         while len(steps) > 1 and isinstance(steps[-1], Deep):
-            steps = steps[:-1]
-        if steps == (Deep(),):
+            steps.pop()
+        if steps == [Deep()]:
             return [Cursor(self._view.root)]
         return self._expand(self._from_roots(steps, selector.optional), steps[-1])
 

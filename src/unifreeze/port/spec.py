@@ -2,6 +2,8 @@
 
 from typing import Any, Self
 
+from unifreeze.backends.flat import flatten
+from unifreeze.port.dialects import translate
 from unifreeze.port.masks import rules_from_mask
 from unifreeze.spec.rules import Rules
 
@@ -19,3 +21,15 @@ class Spec(Rules):
         are multiplied by: zeros become frozen slices, and other numbers rates.
         """
         return cls.parse(rules_from_mask(params, tree, backend))
+
+    @classmethod
+    def from_dialect(
+        cls, name: str, setting: Any, params: Any, *, backend: str | None = None
+    ) -> Self:
+        """A short spec with the effect that another tool's freeze setting has on `params`.
+
+        `name` is `big_vision`, `octo`, `maxtext`, `apax`, `axolotl` or `llama_factory`. The tool's
+        own rule is applied, quirks included, to its own spelling of each path. A pattern that
+        catches nothing, or more than it seems to, gets a warning.
+        """
+        return cls.parse(translate(name, setting, flatten(params, backend).view))

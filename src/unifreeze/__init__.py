@@ -10,10 +10,12 @@ from unifreeze.plan.summary import summary
 from unifreeze.plan.trees import labels, mask, paths
 from unifreeze.port.spec import Spec
 from unifreeze.train.carry import carry_state
+from unifreeze.train.norms import hold_norms
 from unifreeze.train.optimizer import optimizer
 from unifreeze.train.partition import combine, partition, stop_gradient
 from unifreeze.train.sharding import state_shardings
 from unifreeze.train.updates import apply_updates
+from unifreeze.weights.transfer import transfer
 
 __all__ = [
     "Backend",
@@ -27,6 +29,7 @@ __all__ = [
     "combine",
     "dense_arrays",
     "grad",
+    "hold_norms",
     "labels",
     "mask",
     "optimizer",
@@ -38,5 +41,6 @@ __all__ = [
     "state_shardings",
     "stop_gradient",
     "summary",
+    "transfer",
     "value_and_grad",
 ]

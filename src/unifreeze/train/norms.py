@@ -1,0 +1,104 @@
+"""Frozen BatchNorm layers that keep their running statistics."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from unifreeze.backends.norms.holding import call_holding, segments
+from unifreeze.backends.norms.marks import FREE, HELD, Mark, warn_unknown
+from unifreeze.errors import SpecError, warn
+from unifreeze.plan.compiled import Plan, SpecLike, bind
+from unifreeze.plan.grid import Grid
+from unifreeze.spec.rules import Rules
+from unifreeze.view.leaf import Nature, Path, dotted
+
+Result = TypeVar("Result")
+
+
+def hold_norms(
+    fn: Callable[..., Result], spec: SpecLike, *, backend: str | None = None
+) -> Callable[..., Result]:
+    """`fn`, in which frozen BatchNorm layers use their running statistics and leave them alone.
+
+    A layer is frozen if none of its parameters trains. One without parameters goes with the
+    nearest module around it that has some. The other layers do what the model asks of them.
+
+    Args:
+        fn: A loss or an `apply` whose first argument is the parameters, or for NNX and Equinox
+            the module. The statistics may be in any argument.
+        spec: What trains. With `from` rules, pass `spec.at(step)`.
+        backend: The framework of plain dicts, in place of a guess.
+    """
+    if not callable(fn):
+        raise SpecError(
+            "hold_norms wraps a function of the model, such as a loss or an apply, and not a "
+            f"{type(fn).__name__}: write hold_norms(fn, spec)(params, ...)"
+        )
+    compiled = spec if isinstance(spec, Plan) else Rules.parse(spec)
+
+    # Copying the `__dict__` of a jitted function would make the wrapper pass for it.
+    @functools.wraps(fn, updated=())
+    def wrapped(params: Any, *args: Any, **kwargs: Any) -> Result:
+        layers = _Layers(bind(params, compiled, backend)[1])
+
+        def call(marked: Any) -> Result:
+            layers.warn_of_the_rest()
+            return fn(marked, *args, **kwargs)
+
+        return call_holding(call, params, layers.decide, layers.has_parameters)
+
+    return wrapped
+
+
+class _Layers:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._decided: set[int] = set()
+        self._under: dict[Path, list[int]] = defaultdict(list)
+        for i, leaf in enumerate(plan.view.leaves):
+            path = segments(leaf.keys)
+            for depth in range(len(path) if leaf.can_train else 0):
+                self._under[path[:depth]].append(i)
+
+    def has_parameters(self, keys: Path) -> bool:
+        return segments(keys) in self._under
+
+    def decide(self, keys: Path) -> Mark:
+        path = segments(keys)
+        around = next(path[:n] for n in range(len(path), -1, -1) if path[:n] in self._under)
+        leaves = self._under[around]
+        if around == path:
+            self._decided.update(leaves)
+        for i in leaves:
+            if start := max(piece.start for piece in self._plan.pieces[i]):
+                raise SpecError(
+                    f"'{self._plan.view.path(i)}' trains from step {start}, and hold_norms does "
+                    "not know the step. Pass it spec.at(step), as a static argument under jit."
+                )
+        regions = [region for i in leaves if (region := self._plan.trained[i]) is not None]
+        if not regions or any(region.whole for region in regions):
+            return FREE if regions else HELD
+        if around != path or len({region.shape for region in regions}) > 1:
+            warn(
+                f"hold_norms lets '{dotted(path)}' update in every layer of its stack: only some "
+                "of them train, and it has no parameters of its own to tell which."
+            )
+            return FREE
+        grid = Grid.of(regions)
+        trained = np.logical_or.reduce([grid.covered(region) for region in regions])
+        return np.broadcast_to(~grid.spread(trained), regions[0].shape)
+
+    def warn_of_the_rest(self) -> None:
+        """Statistics beside frozen parameters, in a layer that no framework has asked about."""
+        view = self._plan.view
+        for leaf in view.leaves:
+            if leaf.nature is not Nature.STATE or not dotted(leaf.home).endswith("mean"):
+                continue
+            layer = view.find(leaf.home[:-1])
+            own = [n.leaf for n in (layer.children.values() if layer else ()) if n.leaf is not None]
+            own = [i for i in own if view.leaves[i].can_train]
+            if own and not any(i in self._decided or self._plan.trained[i] for i in own):
+                return warn_unknown(f"'{layer}'")

@@ -1,16 +1,19 @@
 """A model's parameters under the names that other tools give them."""
 
 import itertools
+import re
 from collections import defaultdict
 from typing import NamedTuple
 
 from unifreeze.backends.registry import backend_named
 from unifreeze.plan.cursor import Cuts
-from unifreeze.view.blocks import competing
+from unifreeze.view.blocks import Block, competing
 from unifreeze.view.leaf import Leaf, Nature, Path, dotted
 from unifreeze.view.node import Node
 from unifreeze.view.outline import Outline
 from unifreeze.view.view import View
+
+_LIST_NAME = re.compile(r"(?:blocks|layers|^h)$", re.IGNORECASE)
 
 
 class Named(NamedTuple):
@@ -53,8 +56,9 @@ def torch_names(outline: Outline) -> list[Named]:
     for run in competing(outline.runs.under(view.root)):
         for block in run.blocks:
             if block.layer is not None:
-                for node in block.nodes[-1].leaves():
-                    layers[node].append((len(block.nodes[-1].path), block.layer))
+                holder = holders(block)[0]
+                for node in holder.leaves():
+                    layers[node].append((len(holder.path), block.layer))
     names = []
     for i in view.ordered:
         leaf, node = view.leaves[i], view.node(i)
@@ -65,6 +69,13 @@ def torch_names(outline: Outline) -> list[Named]:
                 for depth, layer in layers.get(node, ())
             ] or [Named(dotted(path), i)]
     return names
+
+
+def holders(block: Block) -> tuple[Node, ...]:
+    """The nodes of a block. Of the wrappers around a stack, the one that would be the list."""
+    if block.layer is None:
+        return block.nodes
+    return (next((node for node in block.nodes if _LIST_NAME.search(node.own)), block.nodes[0]),)
 
 
 def row_axis(outline: Outline, named: Named) -> int | None:

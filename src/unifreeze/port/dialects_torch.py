@@ -7,7 +7,7 @@ from typing import Any
 
 from unifreeze.errors import SpecError, warn
 from unifreeze.port.dialects_jax import Trained
-from unifreeze.port.dialects_names import Named, row_axis, torch_names
+from unifreeze.port.dialects_names import Named, holders, row_axis, torch_names
 from unifreeze.port.dialects_patterns import Pattern, listed, regex, texts
 from unifreeze.view.blocks import Run, competing
 from unifreeze.view.outline import Outline
@@ -149,7 +149,7 @@ def _places(outline: Outline, run: Run, names: list[Named]) -> dict[Named, tuple
     depths = {
         (node.leaf, block.layer): (k, len(holder.path) + (block.layer is not None))
         for k, block in enumerate(run.blocks)
-        for holder in block.nodes
+        for holder in holders(block)
         for node in holder.leaves()
     }
     places = {}

@@ -1,0 +1,66 @@
+"""The commands and their flags."""
+
+import argparse
+from collections.abc import Callable
+from typing import NoReturn
+
+from unifreeze.backends.registry import frameworks
+from unifreeze.cli import commands
+from unifreeze.cli.diff import diff
+from unifreeze.cli.outcome import Exit, Failure, Result
+from unifreeze.port.dialects import DIALECTS
+
+_CHECKPOINT = "safetensors (a file, an index or a folder), Orbax, Flax msgpack or .npz"
+_SPEC = "rules in quotes, such as 'train @head', or the path of a file that holds them"
+_EXITS = (
+    "exit codes: 0 fine, 1 something frozen moved, 2 bad command line, 3 bad spec, 4 bad file, "
+    "5 something frozen could not be compared, 6 a warning under --strict"
+)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise Failure(Exit.USAGE, f"{message} (see '{self.prog} --help')")
+
+
+def parser() -> argparse.ArgumentParser:
+    top = _Parser(
+        prog="unifreeze",
+        description="See, check and carry over what a spec trains, from checkpoint files.",
+        epilog=_EXITS,
+        allow_abbrev=False,
+    )
+    subparsers = top.add_subparsers(metavar="COMMAND", required=True)
+    backends = sorted(backend.name for backend in frameworks())
+
+    def command(
+        name: str, run: Callable[[argparse.Namespace], Result], *backend_flags: str
+    ) -> argparse.ArgumentParser:
+        made = subparsers.add_parser(
+            name, help=run.__doc__, description=run.__doc__, epilog=_EXITS, allow_abbrev=False
+        )
+        made.set_defaults(run=run)
+        made.add_argument("--json", action="store_true", help="print one JSON object")
+        made.add_argument("--strict", action="store_true", help="fail on a warning")
+        for flag in backend_flags or ["--backend"]:
+            made.add_argument(flag, choices=backends, help="in place of a guess from the names")
+        return made
+
+    show = command("show", commands.show)
+    show.add_argument("checkpoint", metavar="CHECKPOINT", help=_CHECKPOINT)
+    show.add_argument("spec", metavar="SPEC", nargs="?", help=_SPEC)
+
+    check = command("check", commands.check)
+    check.add_argument("checkpoint", metavar="CHECKPOINT", help=_CHECKPOINT)
+    check.add_argument("spec", metavar="SPEC", help=_SPEC)
+
+    imported = command("import", commands.import_config)
+    imported.add_argument("dialect", metavar="DIALECT", choices=DIALECTS, help=", ".join(DIALECTS))
+    imported.add_argument("config", metavar="CONFIG", help="that tool's YAML or JSON file")
+    imported.add_argument("checkpoint", metavar="CHECKPOINT", help=_CHECKPOINT)
+
+    compared = command("diff", diff)
+    compared.add_argument("before", metavar="A", help=_CHECKPOINT)
+    compared.add_argument("after", metavar="B", help="the later checkpoint")
+    compared.add_argument("--spec", help=f"fail if what it freezes moved: {_SPEC}")
+    return top

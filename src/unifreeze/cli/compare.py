@@ -1,0 +1,89 @@
+"""What differs between two arrays, bit for bit."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from unifreeze.plan.grid import Grid
+from unifreeze.plan.region import Box, Region, Runs
+
+# Wide copies are made of this many elements at a time.
+_CHUNK = 2**20
+
+
+class Difference(NamedTuple):
+    changed: int = 0
+    frozen_changed: int = 0
+    not_finite: int = 0
+    """How many of the changed elements are NaN or infinite now."""
+    largest: float | None = None
+    """The largest finite change."""
+    box: Box | None = None
+    """For each axis, the positions that hold a change."""
+
+
+def compare(before: np.ndarray, after: np.ndarray, trained: Region | None) -> Difference:
+    """Arrays of one rank are compared where they overlap. `trained` is a region of `after`."""
+    overlap = tuple(slice(min(pair)) for pair in zip(before.shape, after.shape, strict=True))
+    shape = after[overlap].shape
+    old, new = before[overlap].ravel(), after[overlap].ravel()
+    moved = np.empty(new.size, bool)
+    largest, not_finite = None, 0
+    for start in range(0, new.size, _CHUNK):
+        part = slice(start, start + _CHUNK)
+        moved[part] = here = _differ(old[part], new[part])
+        if here.any():
+            with np.errstate(all="ignore"):
+                now = _wide(new[part][here])
+                steps = np.abs(now - _wide(old[part][here]))
+            not_finite += int(np.count_nonzero(~np.isfinite(now)))
+            if (steps := steps[np.isfinite(steps)]).size:
+                largest = max(largest or 0.0, float(steps.max()))
+    moved = moved.reshape(shape)
+    if not (changed := int(np.count_nonzero(moved))):
+        return Difference()
+    frozen = changed
+    if trained is not None:
+        grid = Grid.of([trained])
+        held = np.broadcast_to(grid.spread(~grid.covered(trained)), after.shape)
+        frozen = 0 if trained.whole else int(np.count_nonzero(moved & held[overlap]))
+    box = tuple(_runs(moved, axis) for axis in range(moved.ndim))
+    return Difference(changed, frozen, not_finite, largest, box)
+
+
+def frozen_beyond(shape: tuple[int, ...], other: tuple[int, ...], trained: Region | None) -> bool:
+    """Whether an array of `shape` has frozen elements that one of shape `other` lacks."""
+    if trained is not None and trained.whole:
+        return False
+    if len(shape) != len(other):
+        return True
+    beyond = [((axis, ((other[axis], n),)),) for axis, n in enumerate(shape) if n > other[axis]]
+    if trained is None:
+        return bool(beyond)
+    grid = Grid(shape, [*beyond, *(tuple(enumerate(box)) for box in trained.boxes)])
+    return any((grid.mask(cuts) & ~grid.covered(trained)).any() for cuts in beyond)
+
+
+def _differ(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """By bits, so that a NaN equals itself and -0.0 is not 0.0; across dtypes, by exact value."""
+    if old.dtype == new.dtype:
+        bits = np.dtype(f"u{min(old.itemsize, 8)}")
+        differ = old.view(bits) != new.view(bits)
+        return differ if old.itemsize <= 8 else differ.reshape(len(old), -1).any(axis=1)
+    if old.dtype.kind in "biu" and new.dtype.kind in "biu":
+        return old != new
+    with np.errstate(invalid="ignore"):
+        old, new = _wide(old), _wide(new)
+    same = (old == new) & (np.signbit(old.real) == np.signbit(new.real))
+    return ~(same | (np.isnan(old) & np.isnan(new)))
+
+
+def _wide(array: np.ndarray) -> np.ndarray:
+    return array.astype(complex if jnp.issubdtype(array.dtype, jnp.complexfloating) else float)
+
+
+def _runs(moved: np.ndarray, axis: int) -> Runs:
+    along = moved.any(axis=tuple(i for i in range(moved.ndim) if i != axis))
+    edges = np.flatnonzero(np.diff(along, prepend=False, append=False)).tolist()
+    return tuple(zip(edges[::2], edges[1::2], strict=True))

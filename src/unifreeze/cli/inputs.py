@@ -1,0 +1,54 @@
+"""Checkpoints and specs as the command line names them."""
+
+import contextlib
+import os
+from typing import Any
+
+from unifreeze.cli.outcome import Exit, Failure, reading_files
+from unifreeze.errors import SpecError, warn
+from unifreeze.spec.rules import Rules
+from unifreeze.weights.files import read_checkpoint
+
+
+def checkpoint(path: str) -> dict[str, Any]:
+    if not os.path.exists(path):
+        hint = " The checkpoint and the spec may be swapped." * bool(_has_rules(path))
+        raise Failure(Exit.FILE, f"there is no file or folder {path!r}.{hint}")
+    with reading_files():
+        return read_checkpoint(path)
+
+
+def spec(argument: str) -> Rules:
+    """Every rule has a space in it, so one word is a path. What could be either is refused."""
+    if os.path.exists(argument):
+        if _has_rules(argument):
+            raise Failure(
+                Exit.USAGE,
+                f"{argument!r} is both a spec and a file. Put ./ before it for the file, "
+                "or ; after it for the text.",
+            )
+        rules = _load(argument)
+    elif len(argument.split()) == 1 and not _has_rules(argument):
+        raise Failure(
+            Exit.FILE,
+            f"there is no spec file {argument!r}. As text, a spec is in quotes and starts with "
+            "'train' or 'freeze'.",
+        )
+    else:
+        rules = Rules.parse(argument)
+    if not rules.rules:
+        warn("the spec has no rules, so everything trains.")
+    return rules
+
+
+def _has_rules(text: str) -> bool:
+    with contextlib.suppress(SpecError):
+        return len(text.split()) > 1 and bool(Rules.parse(text).rules)
+    return False
+
+
+def _load(path: str) -> Rules:
+    try:
+        return Rules.load(path)
+    except OSError as error:
+        raise Failure(Exit.FILE, f"{path}: cannot read it: {error.strerror}") from None

@@ -1,0 +1,144 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from unifreeze.cli import inputs
+from unifreeze.weights.files import Stored
+
+A = "a.safetensors"
+
+
+def test_show(run):
+    shown = run("show", A, "train @blocks[-1] lr 0.5 from 3; train head as top", "--json").json
+    assert (shown["trainable"], shown["frozen"], shown["frozen_bytes"]) == (30, 102, 408)
+    assert (shown["status"], shown["error"], shown["groups"]) == ("ok", None, ["train", "top"])
+    assert sum(row["size"] for row in shown["rows"]) == 132
+    assert {
+        "path": "layers.3.mlp.{weight,bias}",
+        "group": "train",
+        "kind": "linear",
+        "size": 12,
+        "rule": "train @blocks[-1] lr 0.5 from 3",
+        "rates": [0.5],
+        "from": 3,
+    } in shown["rows"]
+    code, out, err = run("show", A)
+    assert (code, err) == (0, "")
+    assert "layers[0:4].attn.{weight,bias}" in out
+
+
+def test_show_and_check_read_no_array(run, monkeypatch):
+    monkeypatch.setattr(Stored, "read", lambda _: pytest.fail("an array was read"))
+    assert run("show", A, "train head").code == 0
+    assert run("check", A, "train head") == (0, "6 of 132 parameters train (4.5%)\n", "")
+
+
+def test_a_bad_spec_keeps_its_carets(run):
+    code, out, err = run("check", A, "train layres[-1]")
+    assert (code, out) == (3, "")
+    assert "    train layres[-1]\n          ^^^^^^" in err
+    failed = run("check", A, "train layres[-1]", "--json")
+    assert (failed.code, failed.json["status"]) == (3, "spec")
+    assert "layres" in failed.json["error"]
+
+
+@pytest.mark.parametrize(("spec", "warning"), [("", "no rules"), ("freeze **", "trains nothing")])
+def test_strict_fails_on_a_warning(run, spec, warning):
+    assert run("check", A, spec).code == 0
+    ran = run("check", A, spec, "--strict", "--json")
+    assert (ran.code, ran.json["status"]) == (6, "warned")
+    assert warning in ran.err
+    assert warning in ran.json["warnings"][0]
+
+
+@pytest.mark.parametrize("name", ["train.spec", "my spec.txt", "freeze"])
+def test_a_spec_file(run, name):
+    Path(name).write_bytes(b"\xef\xbb\xbf# the top\r\n\r\n\ttrain head \r\n")
+    assert run("check", A, name, "--json").json["spec"] == "train head"
+
+
+def test_what_is_both_text_and_a_file_is_refused(run):
+    Path("train head").write_text("train embed")
+    assert run("check", A, "train head").code == 2
+    assert run("check", A, "./train head", "--json").json["trainable"] == 30
+    assert run("check", A, "train head;", "--json").json["trainable"] == 6
+
+
+@pytest.mark.parametrize(
+    ("argv", "code", "message"),
+    [
+        ([], 2, "required: COMMAND"),
+        (["shwo"], 2, "invalid choice"),
+        (["check", A], 2, "required: SPEC"),
+        (["show", A, "--backend", "keras"], 2, "invalid choice"),
+        (["show", A, "--js\non"], 2, "unrecognized"),
+        (["show", "none.npz"], 4, "no file or folder 'none.npz'"),
+        (["show", "cut.safetensors"], 4, "truncated"),
+        (["show", "empty"], 4, "is empty"),
+        (["check", "train head", A], 3, "UTF-8"),
+        (["show", "train head"], 4, "swapped"),
+        (["check", A, "spec.txt"], 4, "no spec file 'spec.txt'"),
+        (["check", A, "."], 4, "cannot read"),
+        (["diff", A, "cut.safetensors"], 4, "truncated"),
+    ],
+)
+def test_bad_input_gets_one_line(run, argv, code, message):
+    Path("cut.safetensors").write_bytes(Path(A).read_bytes()[:-8])
+    Path("empty").touch()
+    ran = run(*argv)
+    assert (ran.code, ran.out, ran.err.count("\n")) == (code, "", 1)
+    assert message in ran.err
+    assert message in run(*argv, "--json").json["error"]
+
+
+@pytest.mark.parametrize(
+    "argv", [["show", "odd.npz"], ["check", "odd.npz", "train x"], ["diff", A, "odd.npz"]]
+)
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_keys_stay_text(run, argv, flags):
+    np.savez("odd.npz", **{"red\x1b[31m\x9b\u202e\r\x07\nforged/w": np.ones(2, np.float32)})
+    _, out, err = run(*argv, *flags)
+    assert "red" in out + err
+    assert (out + err).replace("\n", "").isprintable()
+    assert "\nforged" not in out + err
+
+
+def test_help(run):
+    code, out, _ = run("diff", "--help")
+    assert code == 0
+    assert "--spec" in out
+
+
+@pytest.mark.parametrize(("error", "code"), [(KeyboardInterrupt, 130), (ZeroDivisionError, 70)])
+def test_an_interrupt_is_quiet_and_a_bug_is_not(run, monkeypatch, error, code):
+    def fail(_):
+        raise error
+
+    monkeypatch.setattr(inputs, "read_checkpoint", fail)
+    ran = run("show", A)
+    assert (ran.code, ran.out, bool(ran.err)) == (code, "", code == 70)
+
+
+def test_as_a_module_on_an_ascii_terminal():
+    save_file({"größe.weight": np.ones((2, 2), np.float32)}, "b.safetensors")
+    done = subprocess.run(
+        [sys.executable, "-m", "unifreeze", "diff", A, "b.safetensors", "--spec", "freeze **"],
+        capture_output=True,
+        env={**os.environ, "PYTHONIOENCODING": "ascii"},
+    )
+    assert (done.returncode, done.stderr) == (5, b"")
+    assert rb"gr\xf6\xdfe.weight" in done.stdout
+
+
+def test_a_closed_pipe_is_quiet():
+    reader, writer = os.pipe()
+    os.close(reader)
+    argv = [sys.executable, "-m", "unifreeze", "show", A]
+    done = subprocess.run(argv, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (141, b"")

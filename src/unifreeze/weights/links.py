@@ -1,0 +1,134 @@
+"""Turning the source's array into the target's: its order of axes, its shape and its dtype."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from unifreeze.backends.layouts import Arrangement, Doubt, arrangements
+from unifreeze.weights.align import End, Pair
+from unifreeze.weights.model import Part
+
+Shape = tuple[int, ...]
+
+
+class Link(NamedTuple):
+    source: End
+    target: End
+    arrangements: tuple[Arrangement, Arrangement]
+    shapes: tuple[Shape, Shape]
+    """The source's shape in the common order, before and after it gets the target's rank."""
+    grows: bool = False
+
+    def forward(self, array: np.ndarray) -> np.ndarray:
+        ours, theirs = self.arrangements
+        return _stored(common(array, ours).reshape(self.shapes[1]), theirs)
+
+    def backward(self, array: np.ndarray) -> np.ndarray:
+        ours, theirs = self.arrangements
+        return _stored(common(array, theirs).reshape(self.shapes[0]), ours)
+
+
+def common(array: np.ndarray, arrangement: Arrangement) -> np.ndarray:
+    return _flip(np.transpose(array, arrangement.axes), arrangement)
+
+
+def _stored(array: np.ndarray, arrangement: Arrangement) -> np.ndarray:
+    return _flip(array, arrangement).transpose(tuple(np.argsort(arrangement.axes)))
+
+
+def _flip(array: np.ndarray, arrangement: Arrangement) -> np.ndarray:
+    return np.flip(array, arrangement.flipped) if arrangement.flipped else array
+
+
+def constant(source: Part, target: Part) -> int | None:
+    """What fills the bookkeeping of statistics that come from another framework."""
+    translated = target.meaning is not None and source.statistic != target.statistic
+    return target.meaning.constant if translated and target.meaning else None
+
+
+def link(
+    pairs: Sequence[Pair],
+    source: Sequence[Part],
+    target: Sequence[Part],
+    layouts: Mapping[int, str],
+    growing: Mapping[int, object],
+) -> tuple[list[Link], dict[str, list[str]]]:
+    """The pairs that fit, and the target paths of the others by what is wrong with them."""
+    links, problems = [], {}
+    for pair in pairs:
+        j = pair.target.part
+        try:
+            links.append(_link(pair, source, target, layouts.get(j), j in growing))
+        except Doubt as doubt:
+            problem = f"it fits either way round, and {doubt} in layouts={{selector: ...}}"
+            problems.setdefault(problem, []).append(str(target[j]))
+        except _Misfit as misfit:
+            problems.setdefault(str(misfit), []).append(str(target[j]))
+    return links, problems
+
+
+class _Misfit(Exception):
+    pass
+
+
+def _link(
+    pair: Pair, source: Sequence[Part], target: Sequence[Part], declared: str | None, grow: bool
+) -> Link:
+    a, b = source[pair.source.part], target[pair.target.part]
+    shapes = pair.source.shape(source), pair.target.shape(target)
+    if b.role == "transient" or constant(a, b) is not None:
+        return Link(*pair, (Arrangement(()), Arrangement(())), ((), ()))
+    if a.role == "transient" or _is_float(a) != _is_float(b):
+        raise _Misfit(f"the source holds {a.dtype}, and the target {b.dtype}")
+    whole = pair.source.axis is None and pair.target.axis is None
+    stacked = whole and 0 in (a.stack, b.stack) and min(map(len, shapes)) > 2
+    stacked = stacked and (shapes[0][0] == shapes[1][0] or (a.stack == b.stack and grow))
+    arranged = arrangements((a.form, b.form), shapes, int(stacked), declared)
+    have, want = (
+        tuple(shape[i] for i in x.axes) for shape, x in zip(shapes, arranged, strict=True)
+    )
+    finer = a.form if len(have) > len(want) else b.form
+    has_heads = finer.layer != "conv" and finer.order != "out_in" and finer.role != "unknown"
+    if _squeezed(have) == _squeezed(want) or (has_heads and _splits_one_axis(have, want)):
+        return Link(*pair, arranged, (have, want))
+    padded = _with_ones_of(have, want)
+    smaller = padded is not None and all(n <= m for n, m in zip(padded, want, strict=True))
+    if smaller and grow and padded is not None:
+        return Link(*pair, arranged, (have, padded), grows=True)
+    problem = f"the source has {shapes[0]}, and the target {shapes[1]}"
+    if len(have) == len(want):
+        stored = tuple(have[i] for i in np.argsort(arranged[1].axes))
+        problem += f"; in the target's layout the source is {stored}" * (stored != shapes[0])
+    if len(have) > 1 and sorted(have) == sorted(want):
+        hint = "'conv_transpose' or 'conv_transpose_kernel' for a transposed convolution"
+        hint = hint if len(have) > 2 + stacked else "'same' or 'transposed'"
+        raise _Misfit(f"{problem}. If only the order differs, say {hint} in layouts=")
+    raise _Misfit(f"{problem}. Name it in {'grow= or ' * smaller}reset=")
+
+
+def _is_float(part: Part) -> bool:
+    return bool(jnp.issubdtype(jnp.dtype(part.dtype), jnp.inexact))
+
+
+def _squeezed(shape: Shape) -> Shape:
+    return tuple(length for length in shape if length != 1)
+
+
+def _splits_one_axis(a: Shape, b: Shape) -> bool:
+    """As attention does, with (width, heads, head width) for (width, width)."""
+    coarse, fine = sorted((a, b), key=len)
+    merged = ((*fine[:i], math.prod(fine[i : i + 2]), *fine[i + 2 :]) for i in range(len(fine) - 1))
+    return coarse in merged
+
+
+def _with_ones_of(shape: Shape, other: Shape) -> Shape | None:
+    """`shape` with the rank of `other`, if only axes of length 1 make the difference."""
+    if len(shape) == len(other):
+        return shape
+    if len(_squeezed(shape)) != len(_squeezed(other)):
+        return None
+    lengths = iter(_squeezed(shape))
+    return tuple(1 if length == 1 else next(lengths) for length in other)

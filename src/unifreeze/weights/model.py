@@ -1,0 +1,172 @@
+"""A model as a list of arrays, each with every name it answers to and the way it is stored."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from unifreeze.backends.flat import flatten
+from unifreeze.backends.layouts import Form, forms
+from unifreeze.backends.running import STATISTICS, WARM, Statistic, momenta, split_statistic
+from unifreeze.backends.training import is_transient, open_train_state
+from unifreeze.errors import SpecError
+from unifreeze.view.leaf import Leaf, Nature, Path, dotted
+from unifreeze.view.outline import Outline
+from unifreeze.view.view import View
+from unifreeze.weights.stored import Stored
+
+Role = Literal["parameter", "extra", "fixed", "state", "transient"]
+
+
+class Part(NamedTuple):
+    """One array. It holds plain data only, since `save` writes it down."""
+
+    path: Path
+    """Its common path. State has the path that it would have inside its layer."""
+    names: tuple[Path, ...]
+    """Its spellings, the most exact first."""
+    ties: tuple[Path, ...]
+    shape: tuple[int, ...]
+    dtype: str
+    role: Role
+    form: Form
+    stack: int | None
+    """The axis that counts layers, if the model shows one by itself."""
+    statistic: Path = ()
+    """A key into `STATISTICS`."""
+    momentum: float | None = None
+
+    @property
+    def meaning(self) -> Statistic | None:
+        return STATISTICS.get(self.statistic)
+
+    @property
+    def layer(self) -> Path:
+        return split_statistic(self.path)[0]
+
+    def __str__(self) -> str:
+        return dotted(self.path)
+
+
+@dataclass(frozen=True)
+class Arrays:
+    parts: Sequence[Part]
+    read: Callable[[int], np.ndarray]
+    """The value of a part on the host. It may be a view of the model's own memory."""
+
+    def statistic(self, i: int) -> np.ndarray:
+        """A running statistic as inference uses it."""
+        part, value = self.parts[i], self.read(i)
+        if part.meaning is None or part.meaning.debiased_by == ():
+            return value
+        wanted = (part.layer, part.meaning.debiased_by)
+        counters = [
+            j
+            for j, other in enumerate(self.parts)
+            if other.statistic and (other.layer, other.statistic) == wanted
+        ]
+        count = (
+            self.read(min(counters, key=lambda j: len(self.parts[j].path))) if counters else None
+        )
+        if count is not None and np.all((count == 0) | (count >= WARM)):
+            return value
+        if count is None or part.momentum is None:
+            raise SpecError(
+                f"'{part}' can be read only with its layer's count and momentum. Pass the module "
+                "itself together with its state."
+            )
+        return value / np.where(count == 0, 1, 1 - part.momentum**count)[..., None]
+
+
+class Model:
+    """A tree or a train state, opened. `parts[i]` is leaf `leaves[i]` of `flat`."""
+
+    def __init__(self, tree: Any, backend: str | None, what: str) -> None:
+        if isinstance(tree, (str, os.PathLike)):
+            raise SpecError(f"the {what} must be a model, not the path {str(tree)!r}")
+        self.tree, self._put_back = open_train_state(tree)
+        self.flat = flat = flatten(self.tree, backend)
+        self.outline = Outline(flat.view)
+        self.leaves = [i for i, leaf in enumerate(flat.view.leaves) if leaf.dtype is not None]
+        if not self.leaves:
+            raise SpecError(f"the {what} holds no arrays: {repr(tree)[:80]}")
+        stored = forms(self.tree, flat, self.outline, guessed=backend is None)
+        momentum = momenta(self.tree)
+        self.parts = [
+            _part(self.outline, i, stored[i], momentum.get(id(flat.values[i]))) for i in self.leaves
+        ]
+        self.values = [flat.values[i] for i in self.leaves]
+        self.arrays = Arrays(self.parts, self._read)
+        self._what = what
+
+    def has_value(self, i: int) -> bool:
+        return not isinstance(self.values[i], jax.ShapeDtypeStruct)
+
+    def rebuild(self, changed: dict[int, Any]) -> Any:
+        values = list(self.flat.values)
+        for i, value in changed.items():
+            values[self.leaves[i]] = value
+        return self._put_back(self.flat.rebuild(values))
+
+    def _read(self, i: int) -> np.ndarray:
+        value = self.values[i]
+        if isinstance(value, Stored):
+            return value.read()
+        if not self.has_value(i) or isinstance(value, jax.core.Tracer):
+            raise SpecError(f"'{self.parts[i]}' in the {self._what} is a shape without values")
+        if isinstance(value, jax.Array):
+            if value.is_deleted():
+                raise SpecError(f"'{self.parts[i]}' in the {self._what} was donated and is gone")
+            if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+                value = jax.random.key_data(value)
+            # Off the CPU, an array holds on to its host copy for life; a second handle does not.
+            value = jax.device_put(value, value.sharding)
+        return np.asarray(value)
+
+
+def _part(outline: Outline, i: int, form: Form, momentum: float | None) -> Part:
+    view = outline.view
+    leaf, node = view.leaves[i], view.node(i)
+    own = leaf.home or leaf.address
+    path = _common(view, own)
+    layer, statistic = split_statistic(own)
+    names = [own, own[:-1] + path[-1:], path]
+    if leaf.home and leaf.address[-1:] == own[-1:] and not own[-1].isdigit():
+        # With its collection, unless the address is a mere position in a store of state.
+        names.insert(0, leaf.address)
+    if meaning := STATISTICS.get(statistic):
+        names += [(*place, meaning.of) for place in (layer, _common(view, layer))]
+    holder = view.find(layer) if leaf.home else node
+    stack = holder and outline.stacks.at(holder)
+    return Part(
+        path,
+        tuple(dict.fromkeys(names)),
+        tuple(_common(view, alias) for alias in leaf.aliases),
+        leaf.shape,
+        str(leaf.dtype),
+        _role(leaf, view),
+        form,
+        stack.axis if stack and leaf.shape[:1] == (stack.length,) else None,
+        statistic,
+        momentum,
+    )
+
+
+def _role(leaf: Leaf, view: View) -> Role:
+    if is_transient(leaf, view.index):
+        return "transient"
+    if leaf.can_train:
+        return "parameter" if leaf.nature is Nature.PARAMETER else "extra"
+    return "state" if leaf.nature is Nature.STATE else "fixed"
+
+
+def _common(view: View, address: Path) -> Path:
+    """`address` in common names, as far as the model has it."""
+    node, depth = view.root, 0
+    while depth < len(address) and address[depth] in node.children:
+        node, depth = node.children[address[depth]], depth + 1
+    return node.path + address[depth:]

@@ -1,0 +1,134 @@
+"""The `rename` argument: source paths, with wildcards, to target paths."""
+
+import difflib
+import functools
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from unifreeze.errors import SpecError
+from unifreeze.view.leaf import Path, dotted
+
+Renames = Mapping[str, str | Sequence[str]]
+
+_WILDCARD = re.compile(r"(\*\*|\*)")
+_MOST_WILDCARDS = 16
+
+
+class Renamed(NamedTuple):
+    entry: str
+    names: tuple[Path, ...]
+
+
+def renamed(
+    rename: Renames | None, spellings: Sequence[Sequence[Path]], shared: Path
+) -> dict[int, Renamed]:
+    """The new names of each leaf that an entry matches. `shared` may be left out of an entry."""
+    entries = _checked(rename)
+    candidates: dict[int, list[tuple[tuple[int, int], Renamed]]] = {}
+    for entry, templates in entries.items():
+        for depth in range(len(shared) + 1):
+            if found := _apply(entry, templates, spellings, shared[:depth]):
+                break
+        else:
+            raise _no_match(entry, spellings)
+        for i, (reach, names) in found.items():
+            rank = reach, len(_WILDCARD.sub("", entry))
+            candidates.setdefault(i, []).append((rank, Renamed(entry, names)))
+    chosen = {}
+    for i, options in candidates.items():
+        (rank, chosen[i]), *others = sorted(options, reverse=True)
+        if others and others[0][0] == rank and others[0][1].names != chosen[i].names:
+            raise SpecError(
+                f"rename: {chosen[i].entry!r} and {others[0][1].entry!r} both match "
+                f"'{dotted(spellings[i][0])}', and neither is the more exact. Add an entry for it."
+            )
+    if idle := entries.keys() - {found.entry for found in chosen.values()}:
+        raise SpecError(
+            f"rename: {min(idle)!r} does nothing, since more exact entries take all that it "
+            "matches. Only one entry applies to a leaf, so give each its whole new path."
+        )
+    return chosen
+
+
+def _checked(rename: Renames | None) -> dict[str, list[str]]:
+    if rename is not None and not isinstance(rename, Mapping):
+        raise SpecError(f"rename is a dict of {{source path: target path}}, not {rename!r:.80}")
+    entries = {}
+    for entry, value in (rename or {}).items():
+        templates = list(value) if isinstance(value, (list, tuple)) else [value]
+        if not templates or not all(isinstance(text, str) for text in (entry, *templates)):
+            raise SpecError(f"rename maps a path to a path, but it has {entry!r}: {value!r:.80}")
+        wildcards = len(_WILDCARD.findall(entry))
+        if wildcards > _MOST_WILDCARDS:
+            raise SpecError(f"rename: {entry!r:.80} has more than {_MOST_WILDCARDS} wildcards")
+        for template in templates:
+            if len(_WILDCARD.findall(str(template))) != wildcards:
+                raise SpecError(
+                    f"rename: {entry!r} and {template!r} must have as many wildcards as each "
+                    "other, since each takes what its counterpart matched"
+                )
+        entries[entry] = templates
+    return entries
+
+
+def _apply(
+    entry: str, templates: list[str], spellings: Sequence[Sequence[Path]], left_out: Path
+) -> dict[int, tuple[int, tuple[Path, ...]]]:
+    """For each leaf that matches, how far along its path the entry reaches, and its new names."""
+    # Each segment ends in a dot here, so that `**.` can stand for no segment at all.
+    pattern = "".join(f"{segment}." for segment in _segments(entry)).replace("**.", "**")
+    pieces, found = _WILDCARD.split(pattern), {}
+    for i, names in enumerate(spellings):
+        for name in names:
+            text = "".join(f"{segment}." for segment in name[len(left_out) :])
+            match = _match(pieces, text) if name[: len(left_out)] == left_out else None
+            if match is not None:
+                *captured, rest = match
+                new = tuple(_segments(f"{_fill(t, captured)}.{rest}") for t in templates)
+                reach, earlier = found.get(i, (-rest.count("."), ()))
+                found[i] = reach, earlier + new
+    return found
+
+
+def _match(pieces: list[str], text: str) -> tuple[str, ...] | None:
+    """What each wildcard takes, as little as it can, and then the rest of `text`."""
+    if not all(literal in text for literal in pieces[::2]):
+        return None
+
+    @functools.cache
+    def follow(piece: int, at: int) -> tuple[str, ...] | None:
+        if not text.startswith(pieces[piece], at):
+            return None
+        at += len(pieces[piece])
+        if piece + 1 == len(pieces):
+            return (text[at:],)
+        if pieces[piece + 1] == "**":
+            stops = [at, *(i + 1 for i in range(at, len(text)) if text[i] == ".")]
+        else:
+            stops = range(at, text.find(".", at) + 1)
+        for stop in stops:
+            if (rest := follow(piece + 2, stop)) is not None:
+                return (text[at:stop].rstrip("."), *rest)
+        return None
+
+    return follow(0, 0)
+
+
+def _fill(template: str, captured: list[str]) -> str:
+    pieces = _WILDCARD.split(template)
+    pieces[1::2] = captured
+    return "".join(pieces)
+
+
+def _segments(text: str) -> Path:
+    return tuple(part for part in re.split(r"[./]", text.strip()) if part not in ("", "~"))
+
+
+def _no_match(entry: str, spellings: Sequence[Sequence[Path]]) -> SpecError:
+    paths = {dotted(names[0][:n]): None for names in spellings for n in range(1, len(names[0]) + 1)}
+    close = difflib.get_close_matches(entry[:200], list(paths)[:5000], 3, 0.4) or list(paths)[:3]
+    return SpecError(
+        f"rename: nothing in the source matches {entry!r}. Entries go from a source path to a "
+        f"target path. The source has, for example: {', '.join(close)}."
+    )

@@ -1,0 +1,131 @@
+"""Copying one model's weights into another."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from unifreeze.errors import SpecError
+from unifreeze.weights.align import End, align
+from unifreeze.weights.choose import Selectors, choose, choose_layouts
+from unifreeze.weights.files import read_checkpoint, saved_spec
+from unifreeze.weights.fill import fill
+from unifreeze.weights.links import link
+from unifreeze.weights.model import Model, Part
+from unifreeze.weights.rename import Renames
+from unifreeze.weights.report import Report, listed, ordered
+
+
+def transfer(
+    source: Any,
+    target: Any,
+    *,
+    reset: Selectors | None = None,
+    rename: Renames | None = None,
+    grow: Selectors | None = None,
+    layouts: Mapping[str, str] | None = None,
+    backend: str | None = None,
+    source_backend: str | None = None,
+) -> tuple[Any, Report]:
+    """`target` with the weights of `source`, and a report of what went where.
+
+    Every array of the target must be filled or named in `reset`, or an error lists those that
+    are not. The result has the target's type, dtypes and sharding, and shares no memory with
+    the source.
+
+    Args:
+        source: A model of any framework, a train state, or the path of a checkpoint.
+        target: A model or a train state. Shapes will do where its own values are not needed.
+        reset: Selectors for what keeps the target's own values.
+        rename: Source paths to target paths, with `*` and `**` on both sides.
+        grow: Selectors for arrays that may be larger than the source's, which fills their start.
+        layouts: Selectors to how their weights are stored, where an error asks for it.
+        backend: The framework of the target's plain dicts, in place of a guess.
+        source_backend: The same for the source.
+    """
+    if isinstance(source, (str, os.PathLike)):
+        if saved_spec(source) is not None:
+            raise SpecError(f"{source} holds only what was trained: use restore(path, base)")
+        source = read_checkpoint(source)
+    ours, theirs = Model(source, source_backend, "source"), Model(target, backend, "target")
+    parts = theirs.parts
+    kept, growing = choose(theirs, reset, "reset"), choose(theirs, grow, "grow")
+    if cut := [str(parts[j]) for j, mask in growing.items() if not mask.all()]:
+        raise SpecError(f"grow takes whole arrays, not a slice of '{cut[0]}'")
+
+    def is_wanted(end: End) -> bool:
+        if parts[end.part].role == "transient":
+            return not theirs.has_value(end.part)
+        return not _is_covered(end, kept)
+
+    pairs = [pair for pair in align(ours.parts, parts, rename) if is_wanted(pair.target)]
+    links, problems = link(pairs, ours.parts, parts, choose_layouts(theirs, layouts), growing)
+    grown = {x.target.part for x in links if x.grows}
+    unused = spare(ours.parts, [pair.source for pair in pairs])
+    sections = misfits(problems)
+    if unfilled := list(filter(is_wanted, unpaired(parts, [pair.target for pair in pairs]))):
+        sections.append(_unfilled(unfilled, theirs, unused))
+    if blank := [str(parts[j]) for j in {*kept, *grown} if not theirs.has_value(j)]:
+        sections.append(
+            "These keep values of their own, but the target has only their shapes. Pass an "
+            f"initialised target:\n{listed(blank)}"
+        )
+    if sections:
+        raise SpecError("\n\n".join(["the source does not fit the target.", *sections]))
+    report = Report(
+        ordered(str(parts[x.target.part]) for x in links if x.target.part not in grown),
+        ordered(str(parts[j]) for j in grown),
+        ordered(str(parts[j]) for j in kept),
+        unused,
+    )
+    return theirs.rebuild(fill(ours.arrays, theirs, links, kept)), report
+
+
+def misfits(problems: Mapping[str, list[str]]) -> list[str]:
+    return [
+        f"{problem[0].upper()}{problem[1:]}:\n{listed(paths)}"
+        for problem, paths in problems.items()
+    ]
+
+
+def unpaired(parts: Sequence[Part], ends: Iterable[End]) -> list[End]:
+    """The arrays, and the layers of stacks, that are not among `ends`."""
+    taken: dict[int, set[End]] = defaultdict(set)
+    for end in ends:
+        taken[end.part].add(end)
+    missing = []
+    for i, part in enumerate(parts):
+        if i not in taken:
+            missing.append(End(i))
+        elif (axis := next(iter(taken[i])).axis) is not None:
+            layers = (End(i, axis, position) for position in range(part.shape[axis]))
+            missing += [end for end in layers if end not in taken[i]]
+    return missing
+
+
+def spare(parts: Sequence[Part], used: Sequence[End]) -> tuple[str, ...]:
+    """What is not `used`, apart from the bookkeeping of statistics that are."""
+    crossed = {parts[end.part].layer for end in used if parts[end.part].statistic}
+    return ordered(
+        end.text(parts)
+        for end in unpaired(parts, used)
+        if (part := parts[end.part]).role != "transient"
+        and not (part.meaning and not part.meaning.usable and part.layer in crossed)
+    )
+
+
+def _is_covered(end: End, masks: Mapping[int, np.ndarray]) -> bool:
+    if (mask := masks.get(end.part)) is None:
+        return False
+    varies = end.axis is not None and mask.shape[end.axis] > 1
+    return bool((mask[end.index] if varies else mask).all())
+
+
+def _unfilled(ends: Sequence[End], target: Model, unused: Sequence[str]) -> str:
+    text = (
+        "Nothing in the source fills these. Name them in reset= to keep the target's own values, "
+        f"or fill them with rename=:\n{listed(end.text(target.parts) for end in ends)}"
+    )
+    return f"{text}\nThe source has these to spare:\n{listed(unused)}" if unused else text

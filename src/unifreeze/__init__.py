@@ -13,6 +13,7 @@ from unifreeze.train.carry import carry_state
 from unifreeze.train.norms import hold_norms
 from unifreeze.train.optimizer import optimizer
 from unifreeze.train.partition import combine, partition, stop_gradient
+from unifreeze.train.precision import cast_frozen
 from unifreeze.train.sharding import state_shardings
 from unifreeze.train.updates import apply_updates
 from unifreeze.weights.transfer import transfer
@@ -26,6 +27,7 @@ __all__ = [
     "SpecError",
     "apply_updates",
     "carry_state",
+    "cast_frozen",
     "combine",
     "dense_arrays",
     "grad",

@@ -1,0 +1,59 @@
+"""Storing frozen parameters in fewer bits."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from unifreeze.backends.mutable import sharing_state
+from unifreeze.errors import SpecError
+from unifreeze.plan.compiled import SpecLike, bind
+from unifreeze.view.leaf import Nature
+
+
+def cast_frozen(
+    params: Any, spec: SpecLike, dtype: Any = jnp.bfloat16, *, backend: str | None = None
+) -> Any:
+    """The model with its frozen parameters in `dtype`, sharded as they were.
+
+    An array of which any part trains, at any stage, stays as it is, and so do state and fixed
+    leaves. Shapes will do for arrays. A new NNX module shares its state with the old one.
+    """
+    dtype = _floating(dtype)
+    flat, plan = bind(params, spec, backend)
+    values = list(flat.values)
+    for i, (leaf, pieces) in enumerate(zip(flat.view.leaves, plan.pieces, strict=True)):
+        # What lies beside `params` is a parameter only if a rule says so.
+        named = any(piece.rule is not None for piece in pieces)
+        frozen = plan.trained[i] is None and (leaf.nature is Nature.PARAMETER or named)
+        if not (frozen and jnp.issubdtype(leaf.dtype, jnp.floating)) or leaf.dtype == dtype:
+            continue
+        if _overflows(values[i], dtype):
+            raise SpecError(
+                f"'{flat.view.path(i)}' has values beyond ±{float(jnp.finfo(dtype).max):g}, which "
+                f"{dtype} cannot hold. Use bfloat16, or a spec that leaves this array out."
+            )
+        if isinstance(values[i], jax.ShapeDtypeStruct):
+            values[i] = values[i].update(dtype=dtype, weak_type=False)
+        elif hasattr(values[i], "astype"):
+            values[i] = values[i].astype(dtype)
+    return sharing_state(flat.rebuild(values), params)
+
+
+def _floating(dtype: Any) -> np.dtype:
+    try:
+        if dtype is not None and jnp.issubdtype(jnp.dtype(dtype), jnp.floating):
+            return jnp.dtype(dtype)
+    except TypeError:
+        pass
+    raise SpecError(f"cast_frozen takes a floating-point dtype such as bfloat16, not {dtype!r}")
+
+
+def _overflows(value: Any, dtype: np.dtype) -> bool:
+    if not isinstance(value, (np.ndarray, jax.Array)) or isinstance(value, jax.core.Tracer):
+        return False
+    if jnp.finfo(dtype).maxexp >= jnp.finfo(value.dtype).maxexp:
+        return False
+    with jax.ensure_compile_time_eval():
+        return bool((jnp.isfinite(value) & (abs(value) > float(jnp.finfo(dtype).max))).any())

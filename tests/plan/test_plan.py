@@ -146,3 +146,9 @@ def test_keys_stay_text_in_the_summary():
     assert "&lt;b&gt;[i]" in summary._repr_html_()
     assert "<b>" not in summary._repr_html_()
     assert str(summary).splitlines()[1].startswith(r'"<b>[i]\n\u001b\x9b"  train')
+
+
+def test_keys_stay_text_in_an_error():
+    with pytest.raises(SpecError) as error:
+        unifreeze.plan({"a\x1b[31m": np.ones(1)}, "train x")
+    assert r"a\x1b[31m" in str(error.value)

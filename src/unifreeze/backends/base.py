@@ -10,6 +10,13 @@ from unifreeze.view.leaf import Kind
 
 Keys = tuple[Any, ...]
 
+_KEY_FIELDS: dict[type, str] = {
+    jax.tree_util.DictKey: "key",
+    jax.tree_util.FlattenedIndexKey: "key",
+    jax.tree_util.GetAttrKey: "name",
+    jax.tree_util.SequenceKey: "idx",
+}
+
 
 class Entry(NamedTuple):
     """One thing that a container holds: an array, or any container of more."""
@@ -106,8 +113,5 @@ def plain_keys(path: Sequence[Any]) -> Keys:
 
 
 def _plain_key(key: Any) -> Any:
-    if isinstance(key, (jax.tree_util.DictKey, jax.tree_util.FlattenedIndexKey)):
-        return key.key
-    if isinstance(key, jax.tree_util.GetAttrKey):
-        return key.name
-    return key.idx if isinstance(key, jax.tree_util.SequenceKey) else key
+    name = _KEY_FIELDS.get(type(key))
+    return key if name is None else getattr(key, name)

@@ -100,7 +100,7 @@ class _Addresses:
 
 
 def _split(keys: Keys) -> Path:
-    return tuple(segment for key in keys for segment in _segments(key))
+    return sum(map(_segments, keys), ())
 
 
 @functools.lru_cache(maxsize=2**16, typed=True)

@@ -1,5 +1,6 @@
 """Any model as a view, a list of values, and the way back."""
 
+import functools
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -32,9 +33,26 @@ class Flat:
 def flatten(tree: Any, backend: str | None = None) -> Flat:
     """`backend` names the framework of plain dicts, in place of a guess from their keys."""
     walk = Walk()
+    plain_backend = None if backend is None else backend_named(backend)
+    values, treedef = jax.tree.flatten(tree, is_leaf=walk.awake.claims)
+    plain = not any(map(walk.awake.claims, values))
+    known = _views_of(treedef, tuple(map(_signature, values)), plain_backend) if plain else []
+    if known:
+        return Flat(known[0], values, Shell(treedef.unflatten, None, (None,) * len(values)))
     shell = walk.open(Found((), tree, None, False, None, 0)) or _BARE
-    view = describe(walk, None if backend is None else backend_named(backend))
-    return Flat(view, [found.value for found in walk.found], shell)
+    known.append(describe(walk, plain_backend))
+    return Flat(known[0], [found.value for found in walk.found], shell)
+
+
+@functools.lru_cache(maxsize=16)
+def _views_of(*key: Any) -> list[View]:
+    """Where the view of a plain pytree is kept: its parameters and gradients all have the one."""
+    return []
+
+
+def _signature(value: Any) -> Any:
+    shape = getattr(value, "shape", None)
+    return (shape, getattr(value, "dtype", None)) if isinstance(shape, tuple) else type(value)
 
 
 def zero(leaf: Leaf, value: Any) -> Any:

@@ -3,6 +3,7 @@
 import html
 from typing import Any
 
+from unifreeze.errors import printable
 from unifreeze.plan.compiled import Plan, SpecLike, bind
 from unifreeze.plan.rows import Row, other_rows, parameter_rows
 from unifreeze.view.leaf import Leaf
@@ -69,7 +70,7 @@ class Summary:
         rows = [(row, texts[row.rule] * bool(row.rates)) for row in parameter_rows(self._plan)]
         rows += [(row, "") for row in other_rows(self._plan)]
         return [
-            tuple(map(_printable, (row.path, _group(row), row.kind, f"{row.size:,}", rule)))
+            tuple(map(printable, (row.path, _group(row), row.kind, f"{row.size:,}", rule)))
             for row, rule in rows
         ]
 
@@ -109,10 +110,6 @@ def _itemsize(leaf: Leaf) -> int:
 
 def _shortened(text: str) -> str:
     return text if len(text) <= 60 else text[:57] + "..."
-
-
-def _printable(text: str) -> str:
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def _bytes(count: float) -> str:

@@ -63,7 +63,8 @@ class Node:
         while pending:
             node = pending.pop()
             yield node
-            pending.extend(reversed(node.children.values()))
+            if node.children:
+                pending.extend(reversed(node.children.values()))
 
     def leaves(self) -> "list[Node]":
         return [node for node in self.walk() if node.leaf is not None]

@@ -8,6 +8,7 @@ from unifreeze.grad.precompute import precompute
 from unifreeze.plan.compiled import Plan, plan
 from unifreeze.plan.summary import summary
 from unifreeze.plan.trees import labels, mask, paths
+from unifreeze.port.porting import port
 from unifreeze.port.spec import Spec
 from unifreeze.train.carry import carry_state
 from unifreeze.train.norms import hold_norms
@@ -16,6 +17,7 @@ from unifreeze.train.partition import combine, partition, stop_gradient
 from unifreeze.train.precision import cast_frozen
 from unifreeze.train.sharding import state_shardings
 from unifreeze.train.updates import apply_updates
+from unifreeze.weights.partial import restore, save
 from unifreeze.weights.transfer import transfer
 
 __all__ = [
@@ -38,8 +40,11 @@ __all__ = [
     "partition",
     "paths",
     "plan",
+    "port",
     "precompute",
     "register_backend",
+    "restore",
+    "save",
     "state_shardings",
     "stop_gradient",
     "summary",

@@ -32,20 +32,28 @@ SAFETENSORS_DTYPES = {
         "BOOL": "bool",
     }.items()
 }
+READABLE = [dtype for code, dtype in SAFETENSORS_DTYPES.items() if not code.startswith("F8")]
+"""safetensors lists 8-bit floats, but cannot give them to NumPy."""
 
 
 def open_safetensors(file: Path) -> tuple[dict[str, Stored], dict[str, str]]:
     """The arrays by name, and the metadata."""
     safetensors = library("safetensors", "files", file)
     arrays = {}
+
+    def load(name: str, dtype: np.dtype) -> np.ndarray:
+        if dtype not in READABLE:
+            raise SpecError(f"{file}: '{name}' is {dtype}, which safetensors cannot load for JAX")
+        return opened.get_tensor(name)
+
     with reading(file, "it as safetensors"):
         opened = safetensors.safe_open(file, framework="numpy")
         for name in opened.keys():  # noqa: SIM118 (it is no dict)
             header = opened.get_slice(name)
             if (dtype := SAFETENSORS_DTYPES.get(header.get_dtype())) is None:
                 raise SpecError(f"{file}: '{name}' has the unsupported dtype {header.get_dtype()}")
-            load = functools.partial(opened.get_tensor, name)
-            arrays[name] = Stored(file, name, tuple(header.get_shape()), dtype, load)
+            loader = functools.partial(load, name, dtype)
+            arrays[name] = Stored(file, name, tuple(header.get_shape()), dtype, loader)
         return arrays, opened.metadata() or {}
 
 

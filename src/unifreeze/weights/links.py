@@ -1,7 +1,7 @@
 """Turning the source's array into the target's: its order of axes, its shape and its dtype."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -54,14 +54,18 @@ def link(
     source: Sequence[Part],
     target: Sequence[Part],
     layouts: Mapping[int, str],
-    growing: Mapping[int, object],
+    growing: Container[int] | None,
 ) -> tuple[list[Link], dict[str, list[str]]]:
-    """The pairs that fit, and the target paths of the others by what is wrong with them."""
+    """The pairs that fit, and the target paths of the others by what is wrong with them.
+
+    `growing` is `None` where the user has no `grow` or `reset` to turn to.
+    """
     links, problems = [], {}
     for pair in pairs:
         j = pair.target.part
         try:
-            links.append(_link(pair, source, target, layouts.get(j), j in growing))
+            grow = None if growing is None else j in growing
+            links.append(_link(pair, source, target, layouts.get(j), grow))
         except Doubt as doubt:
             problem = f"it fits either way round, and {doubt} in layouts={{selector: ...}}"
             problems.setdefault(problem, []).append(str(target[j]))
@@ -75,7 +79,11 @@ class _Misfit(Exception):
 
 
 def _link(
-    pair: Pair, source: Sequence[Part], target: Sequence[Part], declared: str | None, grow: bool
+    pair: Pair,
+    source: Sequence[Part],
+    target: Sequence[Part],
+    declared: str | None,
+    grow: bool | None,
 ) -> Link:
     a, b = source[pair.source.part], target[pair.target.part]
     shapes = pair.source.shape(source), pair.target.shape(target)
@@ -85,7 +93,7 @@ def _link(
         raise _Misfit(f"the source holds {a.dtype}, and the target {b.dtype}")
     whole = pair.source.axis is None and pair.target.axis is None
     stacked = whole and 0 in (a.stack, b.stack) and min(map(len, shapes)) > 2
-    stacked = stacked and (shapes[0][0] == shapes[1][0] or (a.stack == b.stack and grow))
+    stacked = stacked and (shapes[0][0] == shapes[1][0] or (a.stack == b.stack and grow is True))
     arranged = arrangements((a.form, b.form), shapes, int(stacked), declared)
     have, want = (
         tuple(shape[i] for i in x.axes) for shape, x in zip(shapes, arranged, strict=True)
@@ -106,7 +114,8 @@ def _link(
         hint = "'conv_transpose' or 'conv_transpose_kernel' for a transposed convolution"
         hint = hint if len(have) > 2 + stacked else "'same' or 'transposed'"
         raise _Misfit(f"{problem}. If only the order differs, say {hint} in layouts=")
-    raise _Misfit(f"{problem}. Name it in {'grow= or ' * smaller}reset=")
+    advice = "" if grow is None else f". Name it in {'grow= or ' * smaller}reset="
+    raise _Misfit(problem + advice)
 
 
 def _is_float(part: Part) -> bool:

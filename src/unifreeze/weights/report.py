@@ -21,7 +21,7 @@ class Report:
     reset: tuple[str, ...]
     """Target leaves that keep their own values, wholly or in a slice."""
     unused: tuple[str, ...]
-    """Source leaves that went nowhere."""
+    """Source leaves that have no counterpart in the target."""
 
     def __repr__(self) -> str:
         groups = {field.name: getattr(self, field.name) for field in fields(self)}
@@ -57,16 +57,18 @@ def _folded(paths: Iterable[str]) -> list[str]:
     for back in range(1, max(map(len, rows)), 2):
         merged: dict[tuple[tuple[str, ...], tuple[str, ...]], list[str]] = {}
         for row in rows:
-            at = max(len(row) - back, 0)
-            merged.setdefault((row[:at], row[at + 1 :]), []).append(row[at])
-        rows = [(*before, _braces(names), *after) for (before, after), names in merged.items()]
+            if (at := len(row) - back) > 0:
+                merged.setdefault((row[:at], row[at + 1 :]), []).append(row[at])
+            else:
+                merged[row[:-1], row[-1:]] = []
+        rows = [(*before, *_braces(names), *after) for (before, after), names in merged.items()]
     return ["".join(row) for row in rows]
 
 
-def _braces(names: list[str]) -> str:
-    if len(names) == 1:
-        return names[0]
+def _braces(names: list[str]) -> list[str]:
+    if len(names) < 2:
+        return names
     first = int(names[0]) if names[0].isdecimal() else -1
     if len(names) > 2 and names == [str(first + i) for i in range(len(names))]:
-        return f"{{{names[0]}-{names[-1]}}}"
-    return f"{{{','.join(names)}}}"
+        return [f"{{{names[0]}-{names[-1]}}}"]
+    return [f"{{{','.join(names)}}}"]

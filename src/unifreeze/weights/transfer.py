@@ -60,10 +60,11 @@ def transfer(
             return not theirs.has_value(end.part)
         return not _is_covered(end, kept)
 
-    pairs = [pair for pair in align(ours.parts, parts, rename) if is_wanted(pair.target)]
+    pairs = align(ours.parts, parts, rename)
+    unused = ordered(end.text(ours.parts) for end in spare(ours.parts, [p.source for p in pairs]))
+    pairs = [pair for pair in pairs if is_wanted(pair.target)]
     links, problems = link(pairs, ours.parts, parts, choose_layouts(theirs, layouts), growing)
     grown = {x.target.part for x in links if x.grows}
-    unused = spare(ours.parts, [pair.source for pair in pairs])
     sections = misfits(problems)
     if unfilled := list(filter(is_wanted, unpaired(parts, [pair.target for pair in pairs]))):
         sections.append(_unfilled(unfilled, theirs, unused))
@@ -105,15 +106,15 @@ def unpaired(parts: Sequence[Part], ends: Iterable[End]) -> list[End]:
     return missing
 
 
-def spare(parts: Sequence[Part], used: Sequence[End]) -> tuple[str, ...]:
+def spare(parts: Sequence[Part], used: Sequence[End]) -> list[End]:
     """What is not `used`, apart from the bookkeeping of statistics that are."""
     crossed = {parts[end.part].layer for end in used if parts[end.part].statistic}
-    return ordered(
-        end.text(parts)
+    return [
+        end
         for end in unpaired(parts, used)
         if (part := parts[end.part]).role != "transient"
         and not (part.meaning and not part.meaning.usable and part.layer in crossed)
-    )
+    ]
 
 
 def _is_covered(end: End, masks: Mapping[int, np.ndarray]) -> bool:

@@ -1,0 +1,130 @@
+"""The metadata of a file that `save` wrote. docs/weights.md describes it, and it must stay so."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from unifreeze.backends.layouts import Form, arrangement
+from unifreeze.errors import SpecError
+from unifreeze.plan.region import Region, positions
+from unifreeze.view.leaf import dotted
+from unifreeze.weights.files import FORMAT_KEY, SPEC_KEY
+from unifreeze.weights.formats import open_safetensors
+from unifreeze.weights.links import common
+from unifreeze.weights.model import Part
+from unifreeze.weights.stored import reading
+
+VERSION = 1
+_MODEL_KEY = "unifreeze.model"
+_FINGERPRINT_KEY = "unifreeze.fingerprint"
+_CHECKSUM_KEY = "unifreeze.checksum"
+
+
+class Record(NamedTuple):
+    """One array of the model that was saved."""
+
+    part: Part
+    saved: Region | None
+    digests: tuple[str | None, ...]
+    """Of what was not saved: one per layer of a stack, and `None` where nothing is left."""
+
+    @property
+    def name(self) -> str:
+        return dotted(self.part.names[0])
+
+
+def digests(part: Part, saved: Region | None, array: np.ndarray) -> tuple[str | None, ...]:
+    """Equal for the same frozen values in any layout, and after a cast to bfloat16."""
+    if jnp.issubdtype(array.dtype, jnp.complexfloating):
+        bits = _rounded(array.real).astype("<u4") << 16 | _rounded(array.imag)
+    else:
+        bits = _rounded(array) if jnp.issubdtype(array.dtype, jnp.floating) else array.astype("<i8")
+    gone = np.zeros(part.shape, bool)
+    for box in boxes(saved) if saved else ():
+        bits[box], gone[box] = 0, True
+
+    def layers(whole: np.ndarray) -> Iterable[np.ndarray]:
+        return [whole] if part.stack is None else np.moveaxis(whole, part.stack, 0)
+
+    def digest(layer: np.ndarray) -> str:
+        if part.form.role in ("matrix", "table"):
+            layer = common(layer, arrangement(part.form, layer.ndim, 0, part.form.layer))
+        return hashlib.sha256(np.ascontiguousarray(layer).data).hexdigest()[:16]
+
+    pairs = zip(layers(bits), layers(gone), strict=True)
+    return tuple(None if trained.all() else digest(layer) for layer, trained in pairs)
+
+
+def _rounded(array: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore", invalid="ignore"):
+        bits = array.astype(np.float32, copy=False).astype(jnp.bfloat16).view("<u2")
+    # Adding a zero update, as optax does, may turn -0.0 and denormals into 0.
+    bits[bits & 0x7F80 == 0] = 0
+    return bits
+
+
+def boxes(region: Region) -> list[tuple[np.ndarray, ...]]:
+    """NumPy indices of a region. `Region.take` would narrow float64 and go through a device."""
+    return [np.ix_(*map(positions, box)) for box in region.boxes]
+
+
+def metadata(
+    spec: str, records: Sequence[Record], arrays: Mapping[str, np.ndarray]
+) -> dict[str, str]:
+    frozen = sorted(digest for record in records for digest in record.digests if digest)
+    found = {
+        FORMAT_KEY: str(VERSION),
+        SPEC_KEY: spec,
+        _MODEL_KEY: json.dumps(list(map(_encode, records)), separators=(",", ":")),
+        _FINGERPRINT_KEY: hashlib.sha256("".join(frozen).encode()).hexdigest(),
+    }
+    return found | {_CHECKSUM_KEY: _checksum(found, arrays)}
+
+
+def load(file: Path) -> tuple[list[Record], dict[str, np.ndarray]]:
+    """The records, and the saved arrays by name."""
+    stored, found = open_safetensors(file)
+    if FORMAT_KEY not in found:
+        raise SpecError(f"{file} was not written by save. For a whole checkpoint, use transfer.")
+    if found[FORMAT_KEY] != str(VERSION):
+        raise SpecError(
+            f"{file} has format version {found[FORMAT_KEY]!r:.20}, and this release reads version "
+            f"{VERSION}. If a newer release wrote it, upgrade unifreeze."
+        )
+    arrays = {name: array.read() for name, array in stored.items()}
+    if found.get(_CHECKSUM_KEY) != _checksum(found, arrays):
+        raise SpecError(f"{file} is damaged or was edited: its checksum does not match")
+    with reading(file, "its description of the model"):
+        return list(map(_decode, json.loads(found[_MODEL_KEY]))), arrays
+
+
+def _checksum(found: Mapping[str, str], arrays: Mapping[str, np.ndarray]) -> str:
+    texts = [found.get(key) for key in (FORMAT_KEY, SPEC_KEY, _MODEL_KEY, _FINGERPRINT_KEY)]
+    listing = [[name, array.dtype.name, array.shape] for name, array in sorted(arrays.items())]
+    checksum = hashlib.sha256(json.dumps([texts, listing]).encode())
+    for name in sorted(arrays):
+        checksum.update(arrays[name].reshape(-1).view(np.uint8).data)
+    return checksum.hexdigest()
+
+
+def _encode(record: Record) -> dict[str, Any]:
+    return record.part._asdict() | {
+        "form": record.part.form._asdict(),
+        "saved": record.saved and record.saved.boxes,
+        "digests": record.digests,
+    }
+
+
+def _decode(fields: dict[str, Any]) -> Record:
+    def frozen(value: Any) -> Any:
+        return tuple(map(frozen, value)) if isinstance(value, list) else value
+
+    values = {key: frozen(value) for key, value in fields.items()}
+    saved, found, form = values.pop("saved"), values.pop("digests"), values.pop("form")
+    part = Part(form=Form(**form), **values)
+    return Record(part, None if saved is None else Region(part.shape, saved), found)

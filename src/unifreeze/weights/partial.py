@@ -1,0 +1,186 @@
+"""Checkpoints of only what trains."""
+
+import functools
+import os
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from unifreeze.errors import SpecError, warn
+from unifreeze.plan.compiled import SpecLike, bind
+from unifreeze.plan.region import Region
+from unifreeze.weights import manifest
+from unifreeze.weights.align import End, align
+from unifreeze.weights.choose import choose_layouts
+from unifreeze.weights.fill import fill
+from unifreeze.weights.formats import READABLE
+from unifreeze.weights.links import Link, link
+from unifreeze.weights.manifest import Record
+from unifreeze.weights.model import Arrays, Model
+from unifreeze.weights.rename import Renames
+from unifreeze.weights.report import listed
+from unifreeze.weights.stored import library
+from unifreeze.weights.transfer import misfits, spare, unpaired
+
+
+def save(
+    path: str | os.PathLike[str], params: Any, spec: SpecLike, *, backend: str | None = None
+) -> None:
+    """Write what `spec` trains, and the model's state, as safetensors.
+
+    The file also has the spec and a fingerprint of everything else, which `restore` checks. If
+    the write fails, a file that was at `path` stays as it was.
+    """
+    file = Path(path)
+    safetensors = library("safetensors.numpy", "files", file)
+    model = Model(params, backend, "model")
+    plan = bind(model.tree, spec, backend)[1]
+    records, arrays = [], {}
+    for i, (leaf, part) in enumerate(zip(model.leaves, model.parts, strict=True)):
+        if part.role == "transient":
+            continue
+        saved = Region.all(part.shape) if part.role == "state" else plan.trained[leaf]
+        # The spec may declare a stack that the shapes do not show.
+        stack = plan.outline.stacks.at(plan.view.node(leaf))
+        if stack and part.role in ("parameter", "extra"):
+            part = part._replace(stack=stack.axis)
+        array = model.arrays.read(i)
+        left = () if saved and saved.whole else manifest.digests(part, saved, array)
+        records.append(record := Record(part, saved, left))
+        if saved is not None:
+            if array.dtype not in READABLE:
+                raise SpecError(f"'{part}' is {array.dtype}, which the file cannot hold; cast it")
+            arrays[record.name] = np.asarray(_take(saved, array), order="C")
+    metadata = manifest.metadata(str(plan.rules), records, arrays)
+    with tempfile.TemporaryDirectory(dir=file.parent, prefix=".unifreeze-") as folder:
+        draft = Path(folder, "draft")
+        draft.touch()
+        mode = draft.stat().st_mode
+        safetensors.save_file(arrays, draft, metadata)
+        draft.chmod(mode)  # safetensors makes its files private, whatever the umask.
+        with draft.open("r+b") as written:
+            os.fsync(written.fileno())
+        draft.replace(file)
+
+
+def restore(
+    path: str | os.PathLike[str],
+    base: Any,
+    *,
+    rename: Renames | None = None,
+    layouts: Mapping[str, str] | None = None,
+    backend: str | None = None,
+) -> Any:
+    """`base` with what `save` wrote put in. It may be another framework's version of the model.
+
+    The frozen weights of `base` must be those that the file was saved with, and the result shares
+    them with it. `rename` and `layouts` are as in `transfer`, with the file as the source.
+    """
+    file = Path(path)
+    records, arrays = manifest.load(file)
+    model = Model(base, backend, "base")
+    links = _links(file, records, model, rename, choose_layouts(model, layouts))
+    of_record: dict[int, list[Link]] = defaultdict(list)
+    for found in links:
+        of_record[found.source.part].append(found)
+    read_base = functools.lru_cache(maxsize=2)(model.arrays.read)
+
+    def in_base(i: int) -> Iterator[np.ndarray]:
+        """The base's values as record `i` stores them: several, if only the file has a tie."""
+        pieces = [
+            x.backward(read_base(x.target.part)[(*x.target.index, ...)]) for x in of_record[i]
+        ]
+        if not pieces or (axis := of_record[i][0].source.axis) is None:
+            return iter(pieces)
+        layers = {x.source.position: piece for x, piece in zip(of_record[i], pieces, strict=True)}
+        return iter([np.stack([layers[position] for position in sorted(layers)], axis)])
+
+    parts = [record.part for record in records]
+    differing = [
+        End(i, record.part.stack, position).text(parts)
+        for i, record in enumerate(records)
+        for array in (in_base(i) if any(record.digests) else ())
+        for position, digest in enumerate(manifest.digests(record.part, record.saved, array))
+        if digest != record.digests[position]
+    ]
+    if differing:
+        raise SpecError(
+            f"{file} was saved on another base: these frozen weights differ. Pass the model that "
+            f"the fine-tuning started from.\n{listed(differing)}"
+        )
+
+    def read(i: int) -> np.ndarray:
+        saved, name = records[i].saved, records[i].name
+        if saved is not None and saved.whole:
+            return arrays[name]
+        return next(in_base(i)) if saved is None else _put(saved, next(in_base(i)), arrays[name])
+
+    changed = {x.target.part for x in links if records[x.source.part].saved is not None}
+    links = [x for x in links if x.target.part in changed]
+    _warn_of_rounding(records, model, links)
+    return model.rebuild(fill(Arrays(parts, read), model, links, {}))
+
+
+def _links(
+    file: Path, records: Sequence[Record], base: Model, rename: Any, layouts: Mapping[int, str]
+) -> list[Link]:
+    parts = [record.part for record in records]
+    pairs = align(parts, base.parts, rename)
+    pairs = [pair for pair in pairs if base.parts[pair.target.part].role != "transient"]
+    links, problems = link(pairs, parts, base.parts, layouts, None)
+    sections = misfits(problems)
+    unknown = unpaired(base.parts, [pair.target for pair in pairs])
+    if unknown := [end for end in unknown if base.parts[end.part].role in ("parameter", "extra")]:
+        paths = listed(end.text(base.parts) for end in unknown)
+        sections.append(f"Only the base has these:\n{paths}")
+    lost = spare(parts, [pair.source for pair in pairs])
+    # Frameworks differ in the tables and buffers that they keep among their weights.
+    optional = [e for e in lost if parts[e.part].role in ("fixed", "state")]
+    optional = [e for e in optional if not parts[e.part].statistic and e.axis is None]
+    if needed := [end.text(parts) for end in lost if end not in optional]:
+        sections.append(f"Only the saved model has these:\n{listed(needed)}")
+    if sections:
+        problem = (
+            f"{file} (the source) was saved from a model that does not fit this base (the target). "
+            "The base needs the same layers and statistics; rename= lines up other names."
+        )
+        raise SpecError("\n\n".join([problem, *sections]))
+    if state := [end.text(parts) for end in optional if parts[end.part].role == "state"]:
+        warn(f"the base has no place for this state in {file}:\n{listed(state)}")
+    return links
+
+
+def _warn_of_rounding(records: Sequence[Record], base: Model, links: Sequence[Link]) -> None:
+    rounded = [
+        str(ours)
+        for x in links
+        if (record := records[x.source.part]).saved is not None
+        and jnp.issubdtype(dtype := (ours := base.parts[x.target.part]).dtype, jnp.floating)
+        and jnp.finfo(dtype).nmant < min(jnp.finfo(record.part.dtype).nmant, 23)
+    ]
+    if rounded:
+        warn(
+            "these were saved more precisely than the base holds them, and are rounded to its "
+            f"dtype. To keep them exact, cast only what is frozen:\n{listed(rounded)}"
+        )
+
+
+def _take(region: Region, array: np.ndarray) -> np.ndarray:
+    if region.whole:
+        return array
+    taken = [array[box].ravel() for box in manifest.boxes(region)]
+    return np.concatenate(taken).reshape(region.joined_shape)
+
+
+def _put(region: Region, array: np.ndarray, joined: np.ndarray) -> np.ndarray:
+    array, rest = array.astype(jnp.promote_types(array.dtype, joined.dtype)), joined.ravel()
+    for box in manifest.boxes(region):
+        shape = np.broadcast_shapes(*(axis.shape for axis in box))
+        piece, rest = np.split(rest, [np.prod(shape)])
+        array[box] = piece.reshape(shape)
+    return array

@@ -77,6 +77,8 @@ def test_what_is_both_text_and_a_file_is_refused(run):
         (["check", A], 2, "required: SPEC"),
         (["show", A, "--backend", "keras"], 2, "invalid choice"),
         (["show", A, "--js\non"], 2, "unrecognized"),
+        (["port", "train head", A, A, "--rename", "head"], 2, "not OLD=NEW"),
+        (["port", "train head", A, A, "--rename", "a=b", "--rename", "a=c"], 2, "twice"),
         (["show", "none.npz"], 4, "no file or folder 'none.npz'"),
         (["show", "cut.safetensors"], 4, "truncated"),
         (["show", "empty"], 4, "is empty"),
@@ -106,6 +108,22 @@ def test_keys_stay_text(run, argv, flags):
     assert "red" in out + err
     assert (out + err).replace("\n", "").isprintable()
     assert "\nforged" not in out + err
+
+
+def test_port(run):
+    def dense(name, inputs, outputs):
+        return {
+            f"params/{name}/kernel": np.ones((inputs, outputs), np.float32),
+            f"params/{name}/bias": np.ones(outputs, np.float32),
+        }
+
+    np.savez("b.npz", **dense("left", 3, 3), **dense("right", 3, 3), **dense("fc", 3, 2))
+    np.savez("c.npz", **dense("up", 3, 3), **dense("down", 3, 3), **dense("logits", 3, 2))
+    assert run("port", "train fc lr 0.5", "b.npz", "c.npz") == (0, "train logits lr 0.5\n", "")
+    unsure = run("port", "train left", "b.npz", "c.npz")
+    assert (unsure.code, unsure.out, unsure.err.count("\n")) == (3, "", 1)
+    told = run("port", "train left", "b.npz", "c.npz", "--rename", "left=down", "--json").json
+    assert (told["spec"], told["trainable"]) == ("train down", 12)
 
 
 def test_help(run):

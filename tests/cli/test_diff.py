@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+import unifreeze
 from unifreeze.cli import compare
 from unifreeze.weights.files import Stored
 
@@ -157,3 +158,13 @@ def test_the_progress_bar_is_on_a_terminals_stderr(run, monkeypatch):
     ran = run("diff", A, A, "--json")
     assert ran.json["changes"] == []
     assert "/528" in ran.err
+
+
+def test_a_file_of_trained_parts_is_not_taken_for_a_model(run, weights):
+    spec = "train embed.weight[-2:]"
+    unifreeze.save(B, weights, spec)
+    ran = run("diff", A, B, "--spec", spec)
+    assert (ran.code, ran.out) == (4, "")
+    assert "written by save" in ran.err
+    assert run("diff", B, B).code == 0
+    assert run("show", B, "--json").json["saved_spec"] == spec

@@ -23,6 +23,13 @@ class _Parser(argparse.ArgumentParser):
         raise Failure(Exit.USAGE, f"{message} (see '{self.prog} --help')")
 
 
+def _renaming(text: str) -> tuple[str, str]:
+    old, _, new = (part.strip() for part in text.partition("="))
+    if not (old and new):
+        raise argparse.ArgumentTypeError(f"{text!r} is not OLD=NEW")
+    return old, new
+
+
 def parser() -> argparse.ArgumentParser:
     top = _Parser(
         prog="unifreeze",
@@ -43,7 +50,7 @@ def parser() -> argparse.ArgumentParser:
         made.add_argument("--json", action="store_true", help="print one JSON object")
         made.add_argument("--strict", action="store_true", help="fail on a warning")
         for flag in backend_flags or ["--backend"]:
-            made.add_argument(flag, choices=backends, help="in place of a guess from the names")
+            made.add_argument(flag, choices=backends, help="the framework, in place of a guess")
         return made
 
     show = command("show", commands.show)
@@ -53,6 +60,19 @@ def parser() -> argparse.ArgumentParser:
     check = command("check", commands.check)
     check.add_argument("checkpoint", metavar="CHECKPOINT", help=_CHECKPOINT)
     check.add_argument("spec", metavar="SPEC", help=_SPEC)
+
+    ported = command("port", commands.port_spec, "--backend", "--source-backend")
+    ported.add_argument("spec", metavar="SPEC", help=_SPEC)
+    ported.add_argument("source", metavar="SOURCE", help="the checkpoint that it was written for")
+    ported.add_argument("target", metavar="TARGET", help=_CHECKPOINT)
+    ported.add_argument(
+        "--rename",
+        metavar="OLD=NEW",
+        type=_renaming,
+        action="append",
+        default=[],
+        help="a source path and its target path, with * and **; may be repeated",
+    )
 
     imported = command("import", commands.import_config)
     imported.add_argument("dialect", metavar="DIALECT", choices=DIALECTS, help=", ".join(DIALECTS))

@@ -6,12 +6,13 @@ from typing import Any
 from unifreeze.backends.flat import flatten
 from unifreeze.cli import inputs
 from unifreeze.cli.configs import read_setting
-from unifreeze.cli.outcome import Result, reading_files
+from unifreeze.cli.outcome import Exit, Failure, Result, reading_files
 from unifreeze.errors import warn
 from unifreeze.plan.compiled import Plan, plan
 from unifreeze.plan.rows import Row, other_rows, parameter_rows
 from unifreeze.plan.summary import Summary
 from unifreeze.port.dialects import translate
+from unifreeze.port.porting import port
 from unifreeze.spec.rules import Rules
 from unifreeze.weights.files import saved_spec
 
@@ -38,6 +39,18 @@ def check(args: Namespace) -> Result:
         warn("the spec trains nothing.")
     share = trainable / max(1, total)
     return Result([f"{trainable:,} of {total:,} parameters train ({share:.1%})"], totals)
+
+
+def port_spec(args: Namespace) -> Result:
+    """print the spec that trains the same parameters in another model"""
+    rename = dict(args.rename)
+    if len(rename) < len(args.rename):
+        raise Failure(Exit.USAGE, "--rename gives one source path twice")
+    rules = inputs.spec(args.spec)
+    source, target = inputs.checkpoint(args.source), inputs.checkpoint(args.target)
+    backends = {"backend": args.backend, "source_backend": args.source_backend}
+    ported = port(rules, source, target, rename=rename, **backends)
+    return _made(plan(target, ported, backend=args.backend))
 
 
 def import_config(args: Namespace) -> Result:

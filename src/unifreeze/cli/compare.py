@@ -75,7 +75,7 @@ def _differ(old: np.ndarray, new: np.ndarray) -> np.ndarray:
         return old != new
     with np.errstate(invalid="ignore"):
         old, new = _wide(old), _wide(new)
-    same = (old == new) & (np.signbit(old.real) == np.signbit(new.real))
+    same = (old == new) & (np.signbit(np.real(old)) == np.signbit(np.real(new)))
     return ~(same | (np.isnan(old) & np.isnan(new)))
 
 

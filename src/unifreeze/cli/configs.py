@@ -29,7 +29,13 @@ _NOT_IMPORTED = {"big_vision": ("lr_mults",), "axolotl": ("adapter", "freeze_mm_
 _APAX_LEAST_RATE = 1e-7
 _MAX_BYTES = 2**23
 _TRUTHS = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
-_NEEDS_QUOTES = re.compile(r"(?:^|[-:,\[])\s*[*@%`]|\[[^\]]*\[")
+# What a line that is not YAML may hold, and the advice for it. The first that fits is given.
+_HINTS = {
+    r"^```": "Remove the code fence",
+    r"^ *\t": "Indent with spaces, not tabs",
+    "\xa0": "Replace the no-break space here or on the line above with a plain one",
+    r"(?:^|[-:,\[])\s*[*@%]|\[[^\]]*\[": "Put the pattern in quotes, as in '**.bias'",
+}
 
 
 def read_setting(dialect: str, path: str) -> Any:
@@ -141,9 +147,10 @@ def _yaml(path: Path, text: str) -> Any:
         if mark is None:
             raise _bad(path, f"this is not YAML: {error}") from None
         cause = ", ".join(filter(None, (error.context, error.problem)))
-        line = text.split("\n")[min(mark.line, text.count("\n"))]
-        if "duplicate" not in cause and _NEEDS_QUOTES.search(line):
-            cause += ". Put the pattern in quotes, as in '**.bias': YAML reads * and [ as its own"
+        nearby = "\n".join(text.split("\n")[max(0, mark.line - 1) : mark.line + 1])
+        hints = [hint for sign, hint in _HINTS.items() if re.search(sign, nearby, re.MULTILINE)]
+        if hints and "duplicate" not in cause:
+            cause += f". {hints[0]}"
         raise _bad(path, f"line {mark.line + 1}: {cause}") from None
 
 

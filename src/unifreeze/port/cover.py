@@ -4,7 +4,7 @@ import bisect
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,12 +29,15 @@ class Cover:
         self._ranks = ranks
         self._lowest = functools.cache(self._find_lowest)
 
-    def by_paths(self, atoms: Sequence[int], rank: int) -> list[Steps]:
+    def selectors(self, atoms: Sequence[int], rank: int, run: Run | None = None) -> list[Steps]:
+        """For the ascending `atoms`, going through `@blocks` for those that are in `run`."""
+        return self._by_paths(atoms, rank) if run is None else self._by_blocks(run, atoms, rank)
+
+    def _by_paths(self, atoms: Sequence[int], rank: int) -> list[Steps]:
         found = self._within(self._units.root, atoms, rank) if atoms else []
         return [(*self._units.prefix, *steps) or (Deep(),) for steps, _ in found]
 
-    def by_blocks(self, run: Run, atoms: Sequence[int], rank: int) -> list[Steps]:
-        """Like `by_paths`, going through `@blocks` for the atoms that are in `run`."""
+    def _by_blocks(self, run: Run, atoms: Sequence[int], rank: int) -> list[Steps]:
         inside, outside = defaultdict(list), []
         for atom in atoms:
             inside[run.position.get(atom)].append(atom)
@@ -48,7 +51,7 @@ class Cover:
             else:
                 outside += held
         ranges = [steps for steps, _ in _ranges(run.row, sorted(seated, key=lambda s: s[0]), {})]
-        return ranges + self.by_paths(sorted(outside), rank)
+        return ranges + self._by_paths(sorted(outside), rank)
 
     def by_arrays(self, atoms: Sequence[int]) -> list[Steps]:
         """Selectors that end on these arrays, so that brackets after them take a slice."""
@@ -91,7 +94,7 @@ class Cover:
                 continue
             # A kind is worth a few letters more: it says what the arrays have in common.
             allowance = 6 if tag.startswith("@") and len(replaced) > 1 else 0
-            if length([pattern(tag)]) < length(kept[i].steps for i in replaced[:8]) + allowance:
+            if _length([pattern(tag)]) < _length(kept[i].steps for i in replaced[:8]) + allowance:
                 tags = frozenset.intersection(*(kept.pop(i).tags for i in replaced))
                 kept[replaced[0]] = _Found(pattern(tag), tags)
         return [kept[i] for i in sorted(kept)]
@@ -115,7 +118,7 @@ def split(unit: Unit, atoms: Sequence[int]) -> Iterator[tuple[Unit, list[int]]]:
     )
 
 
-def length(selectors: Iterable[Steps]) -> int:
+def _length(selectors: Iterable[Steps]) -> int:
     return sum(len(str(Selector(steps))) + 2 for steps in selectors)
 
 
@@ -173,7 +176,9 @@ def _ranges(row: Row, members: list[tuple[int, _Found]], names: dict[int, Name])
     ranges = []
     for steps, held in alike.items():
         tags = frozenset.intersection(*held.values())
-        for item in brackets(list(held), row.numbers):
+        # Brackets further on could be out of range in a member that was not asked.
+        bridges = {} if any(isinstance(step, Index) for step in steps) else alike.get((), {})
+        for item in brackets(_bridged(list(held), bridges), row.numbers):
             head: Steps = (*row.steps, Index((item,)))
             if isinstance(item, Bound) and names:
                 at = bisect.bisect_left(row.numbers, item.count)
@@ -182,3 +187,12 @@ def _ranges(row: Row, members: list[tuple[int, _Found]], names: dict[int, Name])
                 head = row.steps
             ranges.append(_Found((*head, *steps), tags))
     return ranges
+
+
+def _bridged(positions: list[int], whole: Container[int]) -> list[int]:
+    """`positions`, with the gaps filled that hold only members that are taken whole anyway."""
+    found = positions[:1]
+    for before, position in itertools.pairwise(positions):
+        gap = range(before + 1, position)
+        found += [*gap, position] if all(i in whole for i in gap) else [position]
+    return found

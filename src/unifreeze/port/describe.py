@@ -1,5 +1,6 @@
 """From what each array or slice should get to a short spec that gives exactly that."""
 
+import bisect
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -10,9 +11,9 @@ import numpy as np
 from unifreeze.errors import SpecError
 from unifreeze.plan.claims import Claims
 from unifreeze.plan.grid import Grid
-from unifreeze.plan.pieces import Piece, resolve, treatment
+from unifreeze.plan.pieces import Piece, Pieces, resolve, treatment
 from unifreeze.plan.region import Region, Runs, positions
-from unifreeze.port.cover import Cover, braced, brackets, length, span, split
+from unifreeze.port.cover import Cover, braced, brackets, span, split
 from unifreeze.port.units import Run, Steps, Unit, Units
 from unifreeze.spec.rules import Rules
 from unifreeze.spec.syntax import (
@@ -67,7 +68,7 @@ def describe(view: View, pieces: Sequence[Sequence[Piece]], groups: Sequence[str
     for draft in _drafts(view, wanted):
         present = {Rules(tuple(draft)).default, *(rule.label for rule in draft)}
         rules = Rules((*draft, *(_empty(view, g) for g in groups if g not in present)))
-        if _gives(view, rules, wanted):
+        if (found := effect(view, rules)) is not None and _wanted(view, found) == wanted:
             return rules
     raise SpecError(
         "no spec can say this, because one path stands for several of the model's arrays. "
@@ -75,22 +76,18 @@ def describe(view: View, pieces: Sequence[Sequence[Piece]], groups: Sequence[str
     )
 
 
-def describe_labels(view: View, labels: Sequence[str]) -> Rules:
-    """`describe` for one label per leaf."""
-    pairs = zip(view.leaves, labels, strict=True)
-    return describe(view, [[Piece(Region.all(leaf.shape), label)] for leaf, label in pairs])
-
-
-def has_effect(view: View, rules: Rules, pieces: Sequence[Sequence[Piece]]) -> bool:
-    """Whether `rules` compiles for `view`, and does just what `pieces` say."""
-    return _gives(view, rules, _wanted(view, pieces))
-
-
-def _gives(view: View, rules: Rules, wanted: Wanted) -> bool:
+def effect(view: View, rules: Rules) -> tuple[Pieces, ...] | None:
+    """The pieces of each leaf under `rules`, or `None` if they do not compile for `view`."""
     try:
-        return _wanted(view, resolve(Claims(view, rules), rules)) == wanted
+        return resolve(Claims(view, rules), rules)
     except SpecError:
-        return False
+        return None
+
+
+def same_effect(
+    view: View, first: Sequence[Sequence[Piece]], second: Sequence[Sequence[Piece]]
+) -> bool:
+    return _wanted(view, first) == _wanted(view, second)
 
 
 def _wanted(view: View, pieces: Sequence[Sequence[Piece]]) -> Wanted:
@@ -183,26 +180,23 @@ class _Writer:
         return rules + [how.rule(list(map(_unhidden, found))) for how, found in slices.items()]
 
     def _rule(self, cover: Cover, ranks: np.ndarray, how: How, atoms: list[int]) -> Rule:
+        """The shortest of: by paths or by `@blocks`, exactly or widely with an `except`."""
         rank, units = int(ranks[atoms[0]]), self._units
         polish = rank <= _POLISHED_RULES
-
-        def selectors(cover: Cover) -> list[Steps]:
-            if how.run is not None:
-                return cover.by_blocks(units.runs[how.run], atoms, rank)
-            runs = units.runs[:_POLISHED_RULES] if polish else []
-            options = [cover.by_blocks(run, atoms, rank) for run in runs]
-            return min([cover.by_paths(atoms, rank), *options], key=length)
-
-        plain = how.rule(selectors(cover))
-        options = [plain]
-        for share in (0.7, 0.45) if polish and len(str(plain.selection)) > 24 else ():
-            wide = _mostly(units.root, atoms, share)
-            holes = [i for unit in wide for i in range(unit.start, unit.stop) if ranks[i] < rank]
-            if holes:
-                forgiving = ranks.copy()
-                forgiving[holes] = rank
-                excepted = Cover(units, (ranks != rank).astype(int)).by_paths(holes, 1)
-                options.append(how.rule(selectors(Cover(units, forgiving)), excepted))
+        runs = [None, *units.runs[: _POLISHED_RULES * polish]]
+        options = []
+        for run in runs if how.run is None else [units.runs[how.run]]:
+            options.append(how.rule(cover.selectors(atoms, rank, run)))
+            for share in (0.7, 0.45) if polish and len(str(options[-1].selection)) > 20 else ():
+                tops = [units.root] if run is None else [b[0] for b in run.blocks if len(b) == 1]
+                wide = (unit for top in tops for unit in _mostly(top, atoms, share))
+                holes = sorted(i for u in wide for i in range(u.start, u.stop) if ranks[i] < rank)
+                if holes:
+                    forgiving = ranks.copy()
+                    forgiving[holes] = rank
+                    selectors = Cover(units, forgiving).selectors(atoms, rank, run)
+                    excepted = Cover(units, (ranks != rank).astype(int)).selectors(holes, 1)
+                    options.append(how.rule(selectors, excepted))
         return min(options, key=lambda rule: len(str(rule)))
 
     def _decaying(self) -> list[How]:
@@ -244,6 +238,7 @@ def _rates_by_block(run: Run, hows: list[How]) -> dict[tuple[str, int], dict[int
 
 def _mostly(unit: Unit, atoms: Sequence[int], share: float) -> list[Unit]:
     """The outermost units of which `atoms` make up more than `share`."""
+    atoms = atoms[bisect.bisect_left(atoms, unit.start) : bisect.bisect_left(atoms, unit.stop)]
     if len(atoms) > share * (unit.stop - unit.start):
         return [unit]
     return [found for child, held in split(unit, atoms) for found in _mostly(child, held, share)]

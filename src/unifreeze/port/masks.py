@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from unifreeze.backends.flat import flatten
+from unifreeze.backends.registry import backend_named, traits
 from unifreeze.errors import SpecError, warn
 from unifreeze.plan.grid import Grid
 from unifreeze.plan.pieces import Piece, Pieces
@@ -93,8 +94,10 @@ def _entries(view: View, mask: View) -> list[list[int]]:
 
 
 def _says_something(entry: Leaf) -> bool:
-    """A mask for all of a model's variables may be given with its parameters alone."""
-    return entry.nature is not Nature.STATE
+    """A mask for a whole model may come with its parameters alone, or with a filtered module."""
+    return (
+        entry.nature is not Nature.STATE and not traits(backend_named(entry.backend)).filters_leaves
+    )
 
 
 def _nearest(entries: dict[Path, int], path: Path) -> int | None:

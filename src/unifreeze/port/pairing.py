@@ -1,0 +1,183 @@
+"""Which arrays of two models correspond, as far as a spec needs to know.
+
+Arrays of one size start in one pool. Clues divide a pool until the spec treats all of its source
+arrays alike. A clue counts only if it divides both sides in the same way.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+from unifreeze.errors import SpecError
+from unifreeze.port import clues
+from unifreeze.port.arrays import Array, tokens
+
+# A pooler that only one model has is a variant; much more than that is another architecture.
+_SPARE_SHARE = 0.1
+_SHOWN = 4
+_ADVICE = (
+    "If one layer holds what the other model keeps in several, say which of its outputs are "
+    "which, as in rename={'**.gate': '**.gate_up[:1024]'}."
+)
+FUSED_ADVICE = (
+    "A fused layer does not show which of its outputs are queries, keys and values. Say it with "
+    "rename and a slice of the outputs on the fused side, as in {'**.query': '**.qkv[:768]'}."
+)
+
+
+class Pool(NamedTuple):
+    source: list[Array]
+    target: list[Array]
+
+    @property
+    def is_even(self) -> bool:
+        return len(self.source) == len(self.target)
+
+
+def pair(
+    source: list[Array], target: list[Array], treatment: Mapping[Array, Hashable]
+) -> tuple[list[Pool], Pool]:
+    """Pools whose source arrays all have one treatment, and the arrays without a counterpart."""
+    everything = Pool(source, target)
+    pending = _by_size(everything)
+    usable = _usable_clues(everything, pending)
+    settled, doubtful, uneven = [], [], []
+    while pending:
+        pool = pending.pop()
+        if pool.is_even and len({treatment[array] for array in pool.source}) == 1:
+            (settled if _same_shapes(pool) else uneven).append(pool)
+        elif pool.source and pool.target and (parts := _divide(pool, usable)):
+            pending += parts
+        else:
+            (doubtful if pool.is_even and _same_shapes(pool) else uneven).append(pool)
+    spare = _spare(uneven[::-1], everything)
+    if doubtful:
+        raise _in_doubt(doubtful[::-1])
+    return settled, spare
+
+
+def listed(arrays: Sequence[Array]) -> str:
+    texts = list(dict.fromkeys(map(str, arrays)))
+    more = f" and {len(texts) - _SHOWN} more" * (len(texts) > _SHOWN)
+    return ", ".join(texts[:_SHOWN]) + more
+
+
+def _by_size(pool: Pool) -> list[Pool]:
+    paths = [[tokens(array.path) for array in side] for side in pool]
+    same_names = Counter(paths[0]) == Counter(paths[1])
+    keys = [
+        [
+            (array.renames, array.size, array.layer_sizes, array.is_bias, same_names and path)
+            for array, path in zip(side, names, strict=True)
+        ]
+        for side, names in zip(pool, paths, strict=True)
+    ]
+    return list(_grouped(pool, keys).values())
+
+
+def _usable_clues(everything: Pool, pools: list[Pool]) -> list[clues.Clue | None]:
+    """In the order of trust. `None` stands for the words in the paths."""
+    named = [clues.by_name, None, clues.by_role, clues.by_lengths, clues.by_outputs, clues.by_kind]
+    ours, theirs = ({array.block for array in side} - {None} for side in everything)
+    if ours != theirs:
+        return [*named, clues.by_order]
+    for pool in (pool for pool in pools if not any(array.renames for array in pool.source)):
+        ours, theirs = (sorted(filter(None, (array.block for array in side))) for side in pool)
+        if len(ours) == len(theirs) and ours != theirs:
+            # The shapes show that the two models number their layers in different orders.
+            return named
+    return [clues.by_block, *named, clues.by_order]
+
+
+def _divide(pool: Pool, usable: list[clues.Clue | None]) -> list[Pool]:
+    for clue in usable:
+        if clue is clues.by_order and not pool.is_even:
+            continue
+        parts = _grouped(pool, _shared_words(pool) if clue is None else list(map(clue, pool)))
+        if len(parts) > 1 and all(part.is_even for key, part in parts.items() if key is not None):
+            return list(parts.values())
+    return []
+
+
+def _shared_words(pool: Pool) -> list[list[Hashable]]:
+    """Of each path, the words that both sides use equally often."""
+    said = [[clues.words(array.path) for array in side] for side in pool]
+    ours, theirs = (Counter(word for found in side for word in found) for side in said)
+    shared = {word for word, count in ours.items() if theirs[word] == count}
+    return [[found & shared or None for found in side] for side in said]
+
+
+def _grouped(pool: Pool, keys: Sequence[Sequence[Hashable]]) -> dict[Hashable, Pool]:
+    parts: dict[Hashable, Pool] = defaultdict(lambda: Pool([], []))
+    for side in (0, 1):
+        for array, key in zip(pool[side], keys[side], strict=True):
+            parts[key][side].append(array)
+    return parts
+
+
+def _same_shapes(pool: Pool) -> bool:
+    """Whether each shape has one on the other side that is the same but for its layout."""
+    if any(array.share != 1 for side in pool for array in side):
+        return True
+    ours, theirs = ({tuple(n for n in a.shape if n > 1) for a in side} for side in pool)
+    return all(
+        any(_is_relayout(shape, other) or _is_relayout(other, shape) for other in others)
+        for shapes, others in ((ours, theirs), (theirs, ours))
+        for shape in shapes
+    )
+
+
+def _is_relayout(fine: tuple[int, ...], coarse: tuple[int, ...]) -> bool:
+    joinable = range(len(fine) - 1) if len(fine) <= 3 else ()
+    joined = ((*fine[:i], math.prod(fine[i : i + 2]), *fine[i + 2 :]) for i in joinable)
+    return sorted(coarse) in map(sorted, (fine, *joined))
+
+
+def _spare(uneven: list[Pool], everything: Pool) -> Pool:
+    """What one model has beyond the other. Raises if that makes it another architecture."""
+    spare = Pool(*([array for pool in uneven for array in pool[side]] for side in (0, 1)))
+    real = [[array for array in side if not clues.is_buffer(array)] for side in spare]
+    minor = all(
+        sum(array.size for array in extra) <= _SPARE_SHARE * sum(array.size for array in side)
+        and not any(array.block or array.renames for array in extra)
+        for extra, side in zip(real, everything, strict=True)
+    )
+    if minor and not all(real):
+        return spare
+    sizes = [sum(array.size for array in side) for side in everything]
+    lines = [
+        f"  unmatched in the {name}: {listed(extra)}"
+        for name, extra in zip(("source", "target"), real, strict=True)
+        if extra
+    ]
+    advice = "Check 'rename'." if any(a.renames for side in real for a in side) else _ADVICE
+    raise SpecError(
+        f"the two models are not the same architecture ({sizes[0]:,} and {sizes[1]:,} "
+        "parameters):\n" + "\n".join([*lines, advice])
+    )
+
+
+def _in_doubt(pools: list[Pool]) -> SpecError:
+    first = min(pools, key=lambda pool: pool.source[0].is_bias)
+    ours, theirs = (side[0] for side in first)
+    lines = [
+        "the spec treats these arrays differently, but nothing says which is which in the target:",
+        f"  in the source: {listed(first.source)}",
+        f"  in the target: {listed(first.target)}",
+    ]
+    if len(pools) > 1:
+        lines.append(f"There are {len(pools) - 1} more such sets.")
+    fused = [array for side in first for array in side if array.share != 1]
+    advice = f"Say it with rename, as in rename={_example(ours, theirs)} if those two are one."
+    return SpecError("\n".join([*lines, FUSED_ADVICE if fused else advice]))
+
+
+def _example(source: Array, target: Array) -> dict[str, str]:
+    ours, theirs = (
+        a.path[:-1] if a.is_in_layer and a.path[1:] else a.path for a in (source, target)
+    )
+    names = [path[-1] if path else "" for path in (ours, theirs)]
+    if len(ours) > 1 and len(theirs) > 1 and not any(name.isdigit() for name in names):
+        return {f"**.{names[0]}": f"**.{names[1]}"}
+    return {".".join(ours): ".".join(theirs)}

@@ -1,6 +1,5 @@
 """Carrying an optimizer's state from one spec to another."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -8,14 +7,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
+from jax.core import Tracer
 
 from unifreeze.errors import SpecError, warn
 from unifreeze.plan.compiled import SpecLike
-from unifreeze.plan.grid import Grid, union
+from unifreeze.plan.grid import union
 from unifreeze.plan.region import Region
-from unifreeze.train.records import Cell, Record, Records, Regions
+from unifreeze.train.moments import common, equal, minus, moved, store
+from unifreeze.train.records import Record, Records, Regions
 
 
 @dataclass(frozen=True, repr=False)
@@ -73,7 +73,7 @@ def carry_state(
         if value is not None and (int(value) != value or value < 0):
             raise SpecError(f"{name} must be a whole number, 0 or more, not {value!r}")
     for leaf in jax.tree.leaves((old_state, new_state)):
-        if isinstance(leaf, (jax.core.Tracer, jax.ShapeDtypeStruct)):
+        if isinstance(leaf, (Tracer, jax.ShapeDtypeStruct)):
             raise SpecError("carry_state reads values: call it outside jit, on two real states")
         if callable(leaf) or hasattr(leaf, "update"):
             raise SpecError("carry_state takes states, and not optimizers: pass tx.init(params)")
@@ -93,8 +93,8 @@ class _Carrier:
         self._lost: dict[int, list[Region]] = defaultdict(list)
         self._notes: list[str] = []
         taken = 0 if old.step is None else int(old.step.value)
-        # A stage that has not run yet has nothing to pass on.
-        ran = (r for r in old.all if r.scope.start == 0 or r.scope.start < taken)
+        # A stage that has not run has nothing to pass on, unless something was carried into it.
+        ran = (r for r in old.all if r.scope.start < max(taken, 1) or not _is_zero(r))
         self._sources = sorted(ran, key=lambda record: record.scope.start)
 
     def set_step(self, step: int | None) -> None:
@@ -109,9 +109,11 @@ class _Carrier:
             )
         if step is None:
             self._notes.append("The old state counts no steps, so the new one counts from 0.")
-        _store(self._new.step, step or 0)
+        store(self._new.step, step or 0)
 
     def fill(self, target: Record) -> None:
+        if not (target.moments or target.shared):
+            return
         sources = [r for r in self._sources if r.kind == target.kind and self._meet(r, target)]
         sources.sort(key=lambda record: record.scope.name != target.scope.name)
         if sources and _couples(sources[0], target) and not self._alike(sources, target):
@@ -129,36 +131,36 @@ class _Carrier:
             found = [source.shared[name].value for source in sources if name in source.shared]
             found = [value for value in found if jnp.shape(value) == jnp.shape(cell.value)]
             if name[:1] == ("hyperparams",):
-                if found and not _equal(found[0], cell.value):
+                if found and not equal(found[0], cell.value):
                     self._notes.append(
                         f"{name[-1]} in {target} is the new optimizer's, and was {found[0]:.6g}."
                     )
                 found = []
             elif found and target.moments and _is_integer(cell.value) and not _accumulates(target):
                 found = [self._age(target, [*found, cell.value] if joining else found, joining)]
-            elif not all(_equal(value, found[0]) for value in found[1:]):
+            elif not all(equal(value, found[0]) for value in found[1:]):
                 self._notes.append(
                     f"The old optimizers differ in {'.'.join(map(str, name))}; {target} has the "
                     f"value from {sources[0].scope.name!r}."
                 )
-            _store(cell, found[0] if found else cell.value)
+            store(cell, found[0] if found else cell.value)
 
     def _fill_moments(self, target: Record, sources: list[Record]) -> tuple[list[Record], Regions]:
         """Gives the sources that were used, and the parameters that none of them had."""
         used, joining, uncut = {}, {}, {}
         for i, cells in target.moments.items():
             region = target.scope.regions[i]
-            givers = [s for s in sources if i in s.moments and _common(region, s.scope.regions[i])]
-            values = [_moved(i, name, givers, target) for name in cells] if givers else []
+            givers = [s for s in sources if i in s.moments and common(region, s.scope.regions[i])]
+            values = [moved(i, name, givers, target) for name in cells] if givers else []
             if any(value is None for value in values):
                 uncut[i], givers = region, []
                 self._lost[i].append(region)
             for n, cell in enumerate(cells.values()):
-                _store(cell, values[n] if givers else cell.value)
+                store(cell, values[n] if givers else cell.value)
             used |= {id(giver): giver for giver in givers}
             had = [giver.scope.regions[i] for giver in givers]
-            self._kept[i] += [part for other in had if (part := _common(region, other))]
-            if i in self._new.trained and (rest := _minus(region, had)):
+            self._kept[i] += [part for other in had if (part := common(region, other))]
+            if i in self._new.trained and (rest := minus(region, had)):
                 joining[i] = rest
         if uncut:
             self._warn(
@@ -169,7 +171,7 @@ class _Carrier:
 
     def _age(self, target: Record, counts: list[Any], joining: Regions) -> Any:
         """The one step count of `target`, whose parameters bring `counts` with them."""
-        if all(_equal(count, counts[0]) for count in counts):
+        if all(equal(count, counts[0]) for count in counts):
             return counts[0]
         ages = " and ".join(map(str, sorted({int(count) for count in counts})))
         problem = f"{target} has one step count, for parameters that have trained {ages} steps"
@@ -184,7 +186,8 @@ class _Carrier:
         raise SpecError(
             f"{problem}.\nFor an exact result give each age a group of its own in new_spec "
             "('train ... as later'). Or pass count=0: all moments are kept, what joins gets a "
-            "fresh optimizer's updates, and the rest goes through the bias correction again."
+            "fresh optimizer's updates, and the rest goes through the bias correction again, "
+            "which at Adam's default betas means smaller steps for about 1,000 steps."
         )
 
     def _held(self, record: Record) -> Regions:
@@ -196,7 +199,7 @@ class _Carrier:
     def _meet(self, source: Record, target: Record) -> bool:
         theirs, ours = (r.moments or r.scope.regions for r in (source, target))
         return any(
-            _common(source.scope.regions[i], target.scope.regions[i]) for i in ours if i in theirs
+            common(source.scope.regions[i], target.scope.regions[i]) for i in ours if i in theirs
         )
 
     def _alike(self, sources: list[Record], target: Record) -> bool:
@@ -215,9 +218,10 @@ class _Carrier:
         after = _with_state(self._new.all, self._new.trained)
         kept = {}
         for i in before.keys() & after.keys():
-            carried = self._kept[i] and _minus(union(self._kept[i]), self._lost[i])
-            if carried and (both := _common(before[i], after[i])):
-                kept |= {i: part} if (part := _common(carried, both)) else {}
+            carried = minus(union(self._kept[i]), self._lost[i]) if self._kept[i] else None
+            both = common(before[i], after[i])
+            if carried and both and (part := common(carried, both)):
+                kept[i] = part
         had, has = ({r.kind[0] for r in rs if r.moments} for rs in (self._sources, self._new.all))
         if had - has or has - had:
             note = (
@@ -227,42 +231,10 @@ class _Carrier:
             (self._notes.append if kept or not has else self._warn)(note)
 
         def rest(regions: Regions) -> tuple[str, ...]:
-            left = {i: _minus(r, [kept[i]] if i in kept else []) for i, r in regions.items()}
+            left = {i: minus(r, [kept[i]] if i in kept else []) for i, r in regions.items()}
             return self._paths({i: region for i, region in left.items() if region})
 
         return CarryReport(self._paths(kept), rest(before), rest(after), tuple(self._notes))
-
-
-def _moved(i: int, name: Any, sources: list[Record], target: Record) -> Any:
-    """The field `name` of leaf `i` for `target`, or `None` if `sources` cannot give it exactly."""
-    fresh, region = target.moments[i][name].value, target.scope.regions[i]
-    if not all(name in source.moments[i] for source in sources):
-        return None
-    values = [source.moments[i][name].value for source in sources]
-    regions = tuple(source.scope.regions[i] for source in sources)
-    if regions == (region,):
-        return values[0] if jnp.shape(values[0]) == jnp.shape(fresh) else None
-    pairs = zip([fresh, *values], [region, *regions], strict=True)
-    if all(jnp.shape(value) == where.joined_shape for value, where in pairs):
-        return _spliced([fresh, *values], (region, *regions))
-    # Adafactor has a placeholder in each field that it does not use.
-    return fresh if all(_equal(value, fresh) for value in values) else None
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _spliced(values: list[Any], regions: tuple[Region, ...]) -> Any:
-    """The first region, after writing each value into its region in turn."""
-    whole = jnp.zeros(regions[0].shape, values[0].dtype)
-    for value, region in zip(values, regions, strict=True):
-        whole = region.put(whole, value.astype(whole.dtype))
-    return regions[0].take(whole)
-
-
-def _store(cell: Cell, value: Any) -> None:
-    """Put a copy of `value` in `cell`, as the same kind of array as the one it replaces."""
-    like = cell.value
-    value = jnp.array(value, None if _is_key(like) else jnp.result_type(like))
-    cell.value = jax.device_put(value, like.sharding) if getattr(like, "committed", 0) else value
 
 
 def _couples(source: Record, target: Record) -> bool:
@@ -270,9 +242,15 @@ def _couples(source: Record, target: Record) -> bool:
     return bool(source.moments) and any(
         len(name) == 1
         and jnp.issubdtype(jnp.result_type(cell.value), jnp.inexact)
-        and not (name in target.shared and _equal(cell.value, target.shared[name].value))
+        and not (name in target.shared and equal(cell.value, target.shared[name].value))
         for name, cell in source.shared.items()
     )
+
+
+def _is_zero(record: Record) -> bool:
+    cells = [cell for fields in record.moments.values() for cell in fields.values()]
+    counts = [cell for cell in record.shared.values() if _is_integer(cell.value)]
+    return not any(jnp.any(cell.value) for cell in (*counts, *cells))
 
 
 def _accumulates(record: Record) -> bool:
@@ -285,31 +263,7 @@ def _with_state(records: Iterable[Record], trained: Regions) -> dict[int, Region
     for record in records:
         for i in record.moments.keys() & trained.keys():
             found[i].add(record.scope.regions[i])
-    return {i: part for i in found if (part := _common(union([*found[i]]), trained[i]))}
-
-
-def _minus(region: Region, others: Sequence[Region]) -> Region | None:
-    if not others:
-        return region
-    if region in others:
-        return None
-    grid = Grid.of([region, *others])
-    cells = grid.covered(region) & ~np.logical_or.reduce([grid.covered(o) for o in others])
-    return grid.region(cells) if cells.any() else None
-
-
-def _common(first: Region, second: Region) -> Region | None:
-    outside = _minus(first, [second])
-    return first if outside is None else _minus(first, [outside])
-
-
-def _equal(first: Any, second: Any) -> bool:
-    first, second = (jax.random.key_data(x) if _is_key(x) else x for x in (first, second))
-    return jnp.shape(first) == jnp.shape(second) and np.array_equal(first, second)
-
-
-def _is_key(value: Any) -> bool:
-    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+    return {i: part for i in found if (part := common(union([*found[i]]), trained[i]))}
 
 
 def _is_integer(value: Any) -> bool:

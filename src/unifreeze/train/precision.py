@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 
 from unifreeze.backends.mutable import sharing_state
 from unifreeze.errors import SpecError
@@ -17,16 +18,15 @@ def cast_frozen(
 ) -> Any:
     """The model with its frozen parameters in `dtype`, sharded as they were.
 
-    An array of which any part trains, at any stage, stays as it is, and so do state and fixed
-    leaves. Shapes will do for arrays. A new NNX module shares its state with the old one.
+    An array of which any part trains, at any stage, stays as it is, and so do state, fixed
+    leaves and collections beside `params`. Shapes will do for arrays. A new NNX module shares its
+    state with the old one.
     """
     dtype = _floating(dtype)
     flat, plan = bind(params, spec, backend)
     values = list(flat.values)
-    for i, (leaf, pieces) in enumerate(zip(flat.view.leaves, plan.pieces, strict=True)):
-        # What lies beside `params` is a parameter only if a rule says so.
-        named = any(piece.rule is not None for piece in pieces)
-        frozen = plan.trained[i] is None and (leaf.nature is Nature.PARAMETER or named)
+    for i, leaf in enumerate(flat.view.leaves):
+        frozen = leaf.nature is Nature.PARAMETER and plan.trained[i] is None
         if not (frozen and jnp.issubdtype(leaf.dtype, jnp.floating)) or leaf.dtype == dtype:
             continue
         if _overflows(values[i], dtype):
@@ -51,7 +51,7 @@ def _floating(dtype: Any) -> np.dtype:
 
 
 def _overflows(value: Any, dtype: np.dtype) -> bool:
-    if not isinstance(value, (np.ndarray, jax.Array)) or isinstance(value, jax.core.Tracer):
+    if not isinstance(value, (np.ndarray, jax.Array)) or isinstance(value, Tracer):
         return False
     if jnp.finfo(dtype).maxexp >= jnp.finfo(value.dtype).maxexp:
         return False

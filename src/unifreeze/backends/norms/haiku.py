@@ -51,7 +51,7 @@ def _batch_norm(
         return call(inputs, is_training, test_local_stats, *args, **kwargs)
 
     def asked(keep: Callable[[Any, Any], Any]) -> Any:
-        def setter(store: Callable[[Any], Any], value: Any, context: Any) -> Any:
+        def setter(store: Callable[..., Any], value: Any, context: Any) -> Any:
             return store(keep(hk.get_state(context.name), value))
 
         with hk.custom_setter(setter):

@@ -94,6 +94,10 @@ class Framework(Backend):
         """The sharding annotation of `node`, if it is an annotated box around one array."""
         return None
 
+    def with_axis_names(self, node: Any, names: tuple[Any, ...]) -> Any:
+        """A copy of such a box with another annotation."""
+        raise NotImplementedError
+
 
 def read_pytree(node: Any, is_leaf: Callable[[Any], bool]) -> Contents:
     """Open a pytree down to its leaves, or to the nodes under it for which `is_leaf` holds."""

@@ -29,3 +29,6 @@ class Linen(Framework):
 
     def axis_names(self, node: Any) -> Sequence[Any] | None:
         return getattr(node, "names", None)
+
+    def with_axis_names(self, node: Any, names: tuple[Any, ...]) -> Any:
+        return node.replace(names=names)

@@ -45,6 +45,10 @@ class NNX(Framework):
         metadata = node.get_metadata()
         return metadata.get("out_sharding") or metadata.get("sharding_names")
 
+    def with_axis_names(self, node: Any, names: tuple[Any, ...]) -> Any:
+        key = "out_sharding" if "out_sharding" in node.get_metadata() else "sharding_names"
+        return node.replace(**{key: names})
+
 
 @dataclass(frozen=True)
 class _Module:

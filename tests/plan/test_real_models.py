@@ -20,6 +20,7 @@ COUNTS = [
     *((name, "train @bias, @norm", 123_112) for name in VITS),
     *((name, "train @conv", 590_592) for name in VITS),
     *((name, "train @embedding", 197 * 768) for name in VITS),
+    ("vit_nnx", "train **.mlp.layers[0]", 12 * 769 * 3072),
     ("gpt2_linen", "train @blocks[-2:]", 14_175_744),
     ("gpt2_linen", "train @embedding", (50_257 + 1_024) * 768),
     ("distilgpt2_torch", "train @embedding", (50_257 + 1_024) * 768),
@@ -83,6 +84,7 @@ def each(pattern, *counts):
         # Stages with something else in them, as in Swin.
         ([*each("layers.{}.blocks.{}", 3, 2), "layers.0.downsample"], "layers.2.blocks.1"),
         (each("blocks.{}.{}", 3, 2), "blocks.2.1"),
+        (each("layer{}_{}", 11, 2), "layer10_1"),
         # Repeats inside a block are not stages.
         (each("Block_{}.Attention_{}", 3, 2), "Block_2"),
         (each("Block_{}.ConvBlock_{}", 3, 2), "Block_2"),

@@ -327,3 +327,9 @@ def test_decay_counts_from_the_last_block_selected(spec, expected):
     listed = [block["up"]["bias"][0] for block in rates(LISTED, spec)["blocks"]]
     np.testing.assert_allclose(listed, expected)
     np.testing.assert_allclose(rates(STACKED, spec)["blocks"]["up"]["bias"][:, 0], expected)
+
+
+def test_a_name_with_two_numbers_is_in_two_families():
+    params = {f"layer{stage}_{i}": layer(2, 2) for stage in (1, 2) for i in (0, 1)}
+    assert trained(params, "train layer[-1].bias") == {"layer2_0.bias", "layer2_1.bias"}
+    assert trained(params, "train layer1[-1].bias") == {"layer1_1.bias"}

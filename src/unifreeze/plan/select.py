@@ -107,6 +107,8 @@ class Matcher:
             case Index() if wild:
                 return any_of(cursors, lambda cursor: self._brackets.apply(cursor, step))
             case Index():
+                # A `**` also finds the state that mirrors the model, which has fewer members.
+                cursors = [cursor for cursor in cursors if cursor.node.arrays] or cursors
                 return [found for c in cursors for found in self._brackets.apply(c, step)]
             case Regex():
                 return [found for c in cursors for found in self._regex(c, step)]

@@ -5,7 +5,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from unifreeze.view.kinds import Kinds
-from unifreeze.view.node import Node
+from unifreeze.view.node import Node, stage_of
 from unifreeze.view.stacks import Stack, Stacks
 from unifreeze.view.view import shared_chain
 
@@ -76,7 +76,7 @@ class Runs:
         if stack := self._stacks.at(node):
             return [self._stacked(node, stack)]
         runs: list[Run] = []
-        for stem in node.families:
+        for stem in (stem for stem in node.families if not stage_of(stem)):
             run = self._family(node, stem)
             if run is not None and (len(run.blocks) > 1 or self._is_run_of_one(run)):
                 runs.append(run)

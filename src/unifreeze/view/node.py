@@ -79,10 +79,14 @@ class Node:
 
     @property
     def families(self) -> dict[str, Family]:
-        """Numbered children by stem: `blocks` for `blocks_3`, and the empty one for a list."""
+        """Numbered children by stem: `blocks` for `blocks_3`, and the empty one for a list.
+
+        `layer4_1` is member 1 of `layer4`, and with `layer4_0` it makes up member 4 of `layer`.
+        """
         if self._families is None:
             self._families = {}
             numbered = [(found, n) for n in self.children.values() if (found := number(n.name))]
+            numbered += [(outer, n) for (stem, _), n in numbered if (outer := stage_of(stem))]
             for (stem, count), node in sorted(numbered, key=lambda pair: pair[0][1]):
                 self._families.setdefault(stem, {}).setdefault(count, []).append(node)
         return self._families
@@ -100,6 +104,12 @@ def number(name: str) -> tuple[str, int] | None:
     if not 0 < len(name) - len(stem) <= 18:
         return None
     return (stem[:-1] if len(stem) > 1 and stem[-1] in "_-" else stem), int(name[len(stem) :])
+
+
+def stage_of(stem: str) -> tuple[str, int] | None:
+    """`("layer", 4)` for the family `layer4`, whose own name is numbered."""
+    found = number(stem)
+    return found if found and found[0] else None
 
 
 def natural_order(name: str) -> tuple[str | tuple[int, str], ...]:

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.extend.core import jaxprs_in_params
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from unifreeze.grad.flat import differentiate
+from unifreeze.grad.jaxprs import nested
 from unifreeze.plan.region import Region
 
 LAYERS, WIDTH, ROWS = 12, 4, 23
@@ -80,16 +80,9 @@ def check(fn, arrays, regions, dense=None, tolerance=2e-5):
     assert found == (dense or {})
 
 
-def equations(jaxpr):
-    for eqn in jaxpr.eqns:
-        yield eqn
-        for inner in jaxprs_in_params(eqn.params):
-            yield from equations(inner)
-
-
 def traced(fn, arrays, regions):
     jaxpr = jax.make_jaxpr(lambda arrays: differentiate(fn, arrays, regions).gradients)(arrays)
-    return list(equations(jaxpr.jaxpr))
+    return [inner for eqn in jaxpr.eqns for inner in nested(eqn)]
 
 
 def scans(fn, arrays, regions):
@@ -381,6 +374,12 @@ def test_lookups(name, runs):
             assert ROWS not in eqn.outvars[0].aval.shape
 
 
+def test_rows_together_with_columns_are_reported():
+    region = Region(B.shape, ((((0, 9),), ((0, 1),)), (((9, 12),), ((0, WIDTH),))))
+    reason = "slices that together reach every row and column"
+    check(stack_loss, [W, B], [None, region], {1: reason})
+
+
 def test_a_tied_table():
     def fn(arrays):
         return jax.nn.logsumexp(arrays[0][IDS[0]] @ arrays[0].T), None
@@ -407,6 +406,6 @@ def test_shardings_in_the_types(spec):
 
     devices = jax.devices()[:4]
     mesh = jax.make_mesh((len(devices),), ("x",), (AxisType.Explicit,), devices=devices)
-    with jax.set_mesh(mesh):
+    with jax.sharding.set_mesh(mesh):
         arrays = jax.device_put([TABLE[:20], W, B], [spec, P(None, "x"), P()])
         check(fn, arrays, [along(arrays[0], (17, 20)), *LAST])

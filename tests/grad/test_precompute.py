@@ -231,3 +231,45 @@ def test_statistics_returned_as_aux_go_on_moving():
     for _ in range(2):
         (a, ours), (b, theirs) = step(ours, stored), plain(theirs, model.batch)
     assert_close((a, ours), (b, theirs))
+
+
+class Scanned(nnx.Module):
+    def __init__(self):
+        def block(key):
+            rngs = nnx.Rngs(key)
+            layers = nnx.Linear(5, 5, rngs=rngs), nnx.BatchNorm(5, rngs=rngs)
+            return nnx.Sequential(*layers, nnx.Dropout(0.5, rngs=rngs), jnp.tanh)
+
+        self.blocks = nnx.vmap(block)(jax.random.split(KEY, 4))
+        self.head = nnx.Linear(5, 1, rngs=nnx.Rngs(0))
+
+    def loss(self, x):
+        scan = nnx.scan(lambda x, block: block(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
+        return (self.head(scan(x, self.blocks)) * np.arange(6)[:, None]).mean()
+
+
+@pytest.mark.parametrize("spec", ["train head", "train blocks[-1:]"])
+def test_keys_that_a_scan_does_not_use_hold_nothing_back(spec):
+    model = Scanned()
+    model.eval()
+    trunk, rest = precompute(Scanned.loss, model, spec)
+    stored = trunk(X)
+    assert shapes(stored) == [X.shape]
+    assert "scan" not in str(jax.make_jaxpr(rest)(model, stored))
+    assert_close(jax.jit(rest)(model, stored), jax.jit(Scanned.loss)(model, X))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_no_trained_value_of_a_sliced_array_is_stored(reverse):
+    def fn(params, x, ids):
+        layer = jax.checkpoint(lambda x, w: (jnp.tanh(x @ w), x.sum(1)))
+        x, sums = jax.lax.scan(layer, x, params["stack"].astype("f"), reverse=reverse)
+        return (x * params["table"][ids]).mean() + sums.mean()
+
+    rng, ids = np.random.default_rng(1), np.array([0, 1, 3, 3, -1, 99])
+    params = {"stack": rng.normal(size=(11, 5, 5)).astype("f") / 2, "table": X[:4].copy()}
+    trunk, rest = precompute(fn, params, "train stack[2:9:2], table[-1:]")
+    stored = jax.device_get(trunk(X, ids))
+    params["stack"][2:9:2] += 0.1
+    params["table"][-1] += 1
+    assert_close(*(jax.jit(f)(params, *x) for f, x in [(rest, [stored]), (fn, [X, ids])]))

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.core import Tracer
 from jax.extend.core import jaxpr_as_fun
 
 from unifreeze.grad.replay import Replay
-from unifreeze.grad.values import Value, array_of, value_of
+from unifreeze.grad.values import Sliced, Value, array_of, value_of
 from unifreeze.plan.region import Region
 
 Loss = Callable[[list[Any]], tuple[Any, Any]]
@@ -94,6 +95,9 @@ def _rewritten(
     replay = Replay()
 
     def replayed(values: dict[int, Value]) -> Any:
+        for i, value in values.items():
+            if isinstance(value, Sliced) and value.region.whole:
+                replay.dense[i] = "slices that together reach every row and column"
         only_loss = [i == 0 for i in range(len(forward.out_avals))]
         results = replay.run(forward, list(values.values()), only_loss)
         return jax.tree.structure(shapes).unflatten(map(array_of, results))
@@ -102,6 +106,6 @@ def _rewritten(
     # Tracing the whole gradient finds that out before the value gets into the caller's program.
     both, results = jax.make_jaxpr(lambda: value_and_grad(replayed), return_shape=True)()
     known = {id(value) for value in [*forward.consts, *wholes.values()]}
-    if any(isinstance(c, jax.core.Tracer) and id(c) not in known for c in both.consts):
+    if any(isinstance(c, Tracer) and id(c) not in known for c in both.consts):
         raise _UntraceableError("a custom derivative that closes over an array")
     return jax.tree.structure(results).unflatten(jaxpr_as_fun(both)()), replay.dense

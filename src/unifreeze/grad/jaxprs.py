@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from jax.extend import source_info_util
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.interpreters.partial_eval import dce_jaxpr
 
 _OLD_NAMES = {"pjit": "jit", "checkpoint": "remat", "remat2": "remat"}
 
@@ -18,6 +19,11 @@ def opened(jaxpr: Any) -> tuple[Jaxpr, dict[Var, Any]]:
     """An open or closed jaxpr as an open one, and the values of its constants."""
     inner = getattr(jaxpr, "jaxpr", jaxpr)
     return inner, dict(zip(inner.constvars, getattr(jaxpr, "consts", ()), strict=True))
+
+
+def pruned(jaxpr: Jaxpr) -> Jaxpr:
+    """`jaxpr` with all its inputs, but nothing that its results do not need, even inside loops."""
+    return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
 
 
 @contextmanager
@@ -77,7 +83,10 @@ def variables(atoms: Iterable[Any]) -> list[Var]:
 
 
 def inside(eqn: JaxprEqn) -> Iterator[Jaxpr]:
-    return jaxprs_in_params(eqn.params)
+    for param in eqn.params.values():
+        for value in param if isinstance(param, tuple) else [param]:
+            if isinstance(value, Jaxpr | ClosedJaxpr):
+                yield getattr(value, "jaxpr", value)
 
 
 def nested(eqn: JaxprEqn) -> Iterator[JaxprEqn]:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 
 from unifreeze.grad import jaxprs
@@ -29,7 +30,7 @@ def cut_scan(
 ) -> list[Value] | None:
     n_consts, n_carry = jaxprs.scan_arity(eqn)
     consts, stacks = args[:n_consts], args[n_consts + n_carry :]
-    if not all(isinstance(v.aval, jax.core.ShapedArray) for v in eqn.invars[n_consts:]):
+    if not all(isinstance(v.aval, ShapedArray) for v in eqn.invars[n_consts:]):
         return None
     carry = [
         Trained(replay.densify(value, "scan")) if trains(value) else value
@@ -122,9 +123,11 @@ def _is_short(eqn: JaxprEqn, layers: int) -> bool:
 def _written_out(step: Any, carry: Any, layers: Any, *, reverse: bool, unroll: int) -> Any:
     """`lax.scan` as a Python loop."""
     order = -1 if reverse else 1
+    stacks, treedef = jax.tree.flatten(layers)
     outputs = []
-    for i in range(len(layers[0]))[::order]:
-        carry, output = step(carry, jax.tree.map(lambda stack, i=i: stack[i], layers))
+    # The gradient of `unstack` is one concatenation; indexing would pad each layer and add them.
+    for layer in list(zip(*map(jnp.unstack, stacks), strict=True))[::order]:
+        carry, output = step(carry, treedef.unflatten(layer))
         outputs.append(output)
     return carry, [jnp.stack(output) for output in zip(*outputs[::order], strict=True)]
 

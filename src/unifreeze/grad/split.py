@@ -78,8 +78,7 @@ def split(
     `regions` says what trains in each array of `model`, and `state` which are not parameters.
     """
     jaxpr, constants, inputs = _flat_jaxpr(fn, regions, model, batch, fresh)
-    results = jaxpr.outvars
-    eqns, _ = jaxprs.ancestry(jaxpr.eqns, results, effects=True)
+    eqns, results = jaxpr.eqns, jaxpr.outvars
 
     moving = _moving_state(eqns, [inputs.model[i] for i in state], results)
     renewed = _descendants(eqns, [*inputs.fresh, *moving])
@@ -125,6 +124,8 @@ def _flat_jaxpr(
     lives = jax.eval_shape(lambda model: take_lives(model, regions), model)
     inputs = Inputs(model, lives, batch, fresh)
     jaxpr, constants = jaxprs.opened(jax.make_jaxpr(replayed)(*inputs))
+    # A loop is given all of a model's keys, even in evaluation mode, where it reads none.
+    jaxpr = jaxprs.pruned(jaxpr)
     return jaxpr, constants, jax.tree.structure(inputs).unflatten(jaxpr.invars)
 
 

@@ -69,6 +69,7 @@ def value_of(array: Any, live: Any, region: Region, source: int) -> Value:
     """The value for `array`, whose `region` trains and is given, joined, as `live`."""
     if region.whole:
         return Trained(live)
+    # An L shape, say, is widened to the box around it.
     box = tuple(map(_union, zip(*region.boxes, strict=True)))
     return Sliced(array, _enlarge(region, Region(region.shape, (box,)), array, live), box, source)
 

@@ -104,7 +104,7 @@ def _in_target_terms(
     exact = {_key(name) for part in target for name in (*part.names, *part.ties)}
     loose = set(map(_unnumbered, exact))
 
-    def moved(names: dict[int, list[Path]], droppable: Path) -> dict[int, list[Path]]:
+    def moved(names: dict[int, list[Path]]) -> dict[int, list[Path]]:
         """With the leading segments taken off and put on under which the most names line up."""
 
         def shifted(old: Path, added: Path) -> dict[int, list[Path]]:
@@ -120,13 +120,13 @@ def _in_target_terms(
                 sum(any(key in exact for key in found) for found in keys),
             )
 
-        depths = [(a, b) for a in range(len(droppable) + 1) for b in range(len(theirs) + 1)]
-        options = (shifted(droppable[:a], theirs[:b]) for a, b in sorted(depths, key=sum))
+        depths = [(a, b) for a in range(len(ours) + 1) for b in range(len(theirs) + 1)]
+        options = (shifted(ours[:a], theirs[:b]) for a, b in sorted(depths, key=sum))
         return max(options, key=score)
 
-    offered = moved({i: names for i, names in enumerate(spellings) if i not in new}, ours)
+    offered = moved({i: names for i, names in enumerate(spellings) if i not in new})
     for entry in dict.fromkeys(found.entry for found in new.values()):
-        offered |= moved({i: list(x.names) for i, x in new.items() if x.entry == entry}, ())
+        offered |= moved({i: list(x.names) for i, x in new.items() if x.entry == entry})
     return offered, {i: found.entry for i, found in new.items()}
 
 

@@ -39,14 +39,14 @@ def _filled(source: Arrays, target: Model, j: int, links: list[Link], kept: Any)
     done: dict[object, Link] = {}
     for link in links:
         value = _cast(_value(source, link, part), new.dtype, part)
-        where = (*link.target.index, *map(slice, value.shape), ...)
+        place = new[(*link.target.index, ...)][(*map(slice, value.shape), ...)]
         first = done.setdefault(link.target, link)
-        if first is not link and new[where].tobytes() != value.tobytes():
+        if first is not link and place.tobytes() != value.tobytes():
             raise SpecError(
                 f"'{part}' is tied in the target, but '{source.parts[first.source.part]}' and "
                 f"'{source.parts[link.source.part]}' differ in the source. Leave one of them out."
             )
-        new[where] = value
+        place[...] = value
     if kept is not None:
         np.copyto(new, target.arrays.read(j), where=kept)
     return _place(new, old)

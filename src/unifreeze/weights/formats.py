@@ -106,7 +106,9 @@ def list_npz(file: Path) -> Listing:
                 raise refuse_pickle(file, f"holds '{name}' as a pickled object")
             if dtype == "V2":  # NumPy writes bfloat16 as two anonymous bytes.
                 dtype = jnp.dtype(jnp.bfloat16)
-            if dtype.kind not in "SU":
+            elif dtype.kind == "V":
+                raise SpecError(f"{file}: '{name}' is {dtype}, bytes whose dtype was not saved")
+            if dtype.kind not in "SUMm":
                 loader = functools.partial(load, member, dtype)
                 listing[(name,)] = Stored(file, name, shape, dtype, loader)
     return listing

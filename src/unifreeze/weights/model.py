@@ -91,7 +91,12 @@ class Model:
         self.tree, self._put_back = open_train_state(tree)
         self.flat = flat = flatten(self.tree, backend)
         self.outline = Outline(flat.view)
-        self.leaves = [i for i, leaf in enumerate(flat.view.leaves) if leaf.dtype is not None]
+        self.leaves = [
+            i
+            for i, leaf in enumerate(flat.view.leaves)
+            if leaf.dtype is not None
+            and (leaf.nature is not Nature.SETTING or is_transient(leaf, flat.view.index))
+        ]
         if not self.leaves:
             raise SpecError(f"the {what} holds no arrays: {repr(tree)[:80]}")
         stored = forms(self.tree, flat, self.outline, guessed=backend is None)

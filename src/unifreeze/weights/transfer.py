@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from unifreeze.errors import SpecError
-from unifreeze.weights.align import End, align
+from unifreeze.weights.align import End, Pair, align
 from unifreeze.weights.choose import Selectors, choose, choose_layouts
 from unifreeze.weights.files import read_checkpoint, saved_spec
 from unifreeze.weights.fill import fill
@@ -56,19 +56,22 @@ def transfer(
         raise SpecError(f"grow takes whole arrays, not a slice of '{cut[0]}'")
 
     def is_wanted(end: End) -> bool:
-        if parts[end.part].role == "transient":
-            return not theirs.has_value(end.part)
-        return not _is_covered(end, kept)
+        return parts[end.part].role != "transient" and not _is_covered(end, kept)
+
+    # Random state and caches stay the target's own, and are copied only if it has none.
+    empty = {j for j, x in enumerate(parts) if x.role == "transient" and not theirs.has_value(j)}
 
     pairs = align(ours.parts, parts, rename)
     unused = ordered(end.text(ours.parts) for end in spare(ours.parts, [p.source for p in pairs]))
-    pairs = [pair for pair in pairs if is_wanted(pair.target)]
+    borrowed = [p for p in pairs if p.target.part in empty and _is_alike(p, ours.parts, parts)]
+    empty -= {pair.target.part for pair in borrowed}
+    pairs = [pair for pair in pairs if is_wanted(pair.target)] + borrowed
     links, problems = link(pairs, ours.parts, parts, choose_layouts(theirs, layouts), growing)
     grown = {x.target.part for x in links if x.grows}
     sections = misfits(problems)
     if unfilled := list(filter(is_wanted, unpaired(parts, [pair.target for pair in pairs]))):
         sections.append(_unfilled(unfilled, theirs, unused))
-    if blank := [str(parts[j]) for j in {*kept, *grown} if not theirs.has_value(j)]:
+    if blank := [str(parts[j]) for j in {*kept, *grown, *empty} if not theirs.has_value(j)]:
         sections.append(
             "These keep values of their own, but the target has only their shapes. Pass an "
             f"initialised target:\n{listed(blank)}"
@@ -115,6 +118,14 @@ def spare(parts: Sequence[Part], used: Sequence[End]) -> list[End]:
         if (part := parts[end.part]).role != "transient"
         and not (part.meaning and not part.meaning.usable and part.layer in crossed)
     ]
+
+
+def _is_alike(pair: Pair, source: Sequence[Part], target: Sequence[Part]) -> bool:
+    a, b = source[pair.source.part], target[pair.target.part]
+    # A file holds a PRNG key as its raw words.
+    raw_key = b.dtype.startswith("key") and (a.dtype, a.shape[:-1]) == ("uint32", b.shape)
+    whole = pair.source.axis is None and pair.target.axis is None
+    return whole and (raw_key or (a.dtype, a.shape) == (b.dtype, b.shape))
 
 
 def _is_covered(end: End, masks: Mapping[int, np.ndarray]) -> bool:

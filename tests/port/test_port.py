@@ -5,6 +5,8 @@ import random
 import jax
 import numpy as np
 import pytest
+import real_trees
+import resnet
 import zoo
 
 import unifreeze
@@ -200,3 +202,49 @@ def test_equal_sizes_are_not_enough(other):
     source = {"a": np.ones((4, 6)), "b": np.ones((5, 1))}
     with pytest.raises(SpecError, match="not the same architecture"):
         port("train a", source, {name: np.ones(shape) for name, shape in other.items()})
+
+
+def norms(*names):
+    return {name: {"scale": np.ones(4)} for name in names}
+
+
+BLOCK_NORMS = [
+    ("input_layernorm", "post_attention_layernorm"),
+    ("attention_norm", "ffn_norm"),
+    ("attn_norm", "pre_mlp_norm"),
+    ("pre_norm", "post_norm"),
+    ("ln_1", "ln_2"),
+    ("self_attn_layer_norm", "final_layer_norm"),
+]
+
+
+def test_the_two_norms_of_a_block_are_told_by_their_order_and_not_by_a_shared_word():
+    def model(names):
+        return {"blocks": [{**norms(*names), "dense": dense(4, 4)} for _ in range(2)]}
+
+    for ours, theirs in itertools.permutations(BLOCK_NORMS, 2):
+        ported = port(f"train **.{ours[0]}", model(ours), model(theirs))
+        block = unifreeze.mask(model(theirs), ported)["blocks"][1]
+        assert [block[name]["scale"] for name in theirs] == [True, False], (ours, theirs)
+
+
+def test_a_container_that_holds_different_things_in_the_two_models_is_no_clue():
+    source = {"stem": {**norms("norm"), "dense": dense(3, 4)}, "encoder": norms("norm")}
+    target = {"encoder": {**norms("ln"), "fc": dense(3, 4)}, "top": norms("ln")}
+    with pytest.raises(SpecError, match="nothing says which is which"):
+        port("train encoder", source, target)
+
+
+def test_two_stacks_side_by_side_have_no_known_order():
+    stack = {name: {"kernel": np.ones((2, 4, 4)), "bias": np.ones((2, 4))} for name in "ab"}
+    source = {"stages": jax.tree.map(np.copy, [stack, stack]), "head": dense(4, 2)}
+    stages = [[{name: dense(4, 4) for name in "ab"} for _ in range(2)] for _ in range(2)]
+    with pytest.raises(SpecError, match="nothing says which is which"):
+        port("train stages.1", source, {"stages": stages, "head": dense(4, 2)})
+
+
+def test_the_resnet_of_the_examples_against_other_peoples():
+    target = jax.eval_shape(lambda: resnet.build("linen")[0])
+    spec = "train block_group_3.*.{conv_0,shortcut_batchnorm}, logits"
+    ported = port(spec, real_trees.tree("resnet18_haiku"), target)
+    assert unifreeze.summary(target, ported).trainable == 9 * 512 * (256 + 512) + 1024 + 513_000

@@ -131,7 +131,7 @@ def test_a_text_that_compiles_but_means_something_else_is_not_kept():
     ported = port("train **.norm", tree("vit_equinox"), tree("vit_nnx"))
     assert str(ported) == "train encoder.layers.norm2, encoder.ln_post"
     ported = port("train **.conv[1]", tree("resnet18_haiku"), tree("resnet18_torch"))
-    assert str(ported) == "train @blocks[:].conv2"
+    assert str(ported) == "train **.conv2"
 
 
 @pytest.mark.parametrize("separate", ["vit_linen", "vit_nnx"])
@@ -193,10 +193,14 @@ def test_the_two_minilms():
     )
     with pytest.warns(UserWarning, match=r"only the target has 'pooler\.dense\.bias'.* frozen"):
         ported = port(spec, equinox, flax)
-    assert "query.weight[:, :32] as head0 from 2" in str(ported)
+    assert str(ported).splitlines() == [
+        "train encoder.layer[-2:] decay 0.5",
+        "train **.word_embeddings.weight[-16:]",
+        "train encoder.layer[0].attention.self.query.weight[:, :32] as head0 from 2",
+    ]
     assert unifreeze.summary(flax, ported).trainable == 3_548_928 + 16 * 384 + 32 * 384
     back = port(ported, flax, equinox)
-    assert "query.weight[:32] as head0 from 2" in str(back)
+    assert back == unifreeze.Spec.parse(spec)
     assert unifreeze.summary(equinox, back).trainable == 3_548_928 + 16 * 384 + 32 * 384
 
 

@@ -7,12 +7,11 @@ dict is no clue: JAX sorts dicts by their keys.
 import functools
 import math
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections import Counter
+from collections.abc import Hashable, Sequence
 
 from unifreeze.port.arrays import Array, tokens
 from unifreeze.view.leaf import Path, dotted
-
-Clue = Callable[[Sequence[Array]], Sequence[Hashable]]
 
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+")
 _FUSED = re.compile(r"qkv|query_key_value|(?:^|\.)(?:in_proj|c_attn)[._]", re.IGNORECASE)
@@ -40,15 +39,39 @@ _GENERIC = frozenset(
     | {"projection", "self", "weight"}
 )
 _BUFFERS = frozenset({"cache", "freq", "freqs", "ids", "index", "indices", "mask"})
+# Where in a transformer block a norm with this word in its path is.
+_LATENESS = {"input": -1, "pre": -1, "attention": -1, "post": 1, "mlp": 2}
 QKV = ("query", "key", "value")
 
 
 @functools.lru_cache(maxsize=2**16)
 def words(path: Path) -> frozenset[str]:
-    found = {_SYNONYMS.get(w := word.lower(), w) for word in _WORDS.findall(dotted(path))}
-    if is_fused(path) or not found.isdisjoint(QKV):
-        found = {*found, "qkv"} - set(QKV if is_fused(path) else ())
-    return frozenset(found - _GENERIC)
+    lowered: list[str] = [word.lower() for word in _WORDS.findall(dotted(path))]
+    found = {_SYNONYMS.get(word, word) for word in lowered} - _GENERIC
+    if is_fused(path):
+        return frozenset({*found, "qkv"} - set(QKV))
+    return frozenset(found if found.isdisjoint(QKV) else {*found, "qkv"})
+
+
+def meanings(array: Array, alike: frozenset[str]) -> frozenset[str]:
+    """The words of its path that say what it is, given those that both models use `alike`."""
+    said = words(array.path)
+    if array.block is None:
+        # One model's `encoder` is its blocks, and another's is all but the head.
+        said &= alike | words(array.path[-2:])
+    if array.kind == "norm" and not said.isdisjoint(("pre", "post")):
+        # `post_attention_layernorm` is the MLP's norm, and `attention_norm` is not.
+        return said.difference(_LATENESS) | {" ".join(sorted(said.intersection(_LATENESS)))}
+    return said
+
+
+def used_alike(source: Sequence[Array], target: Sequence[Array]) -> frozenset[str]:
+    """The words that stand over equally many parameters in both models."""
+    ours, theirs = Counter(), Counter()
+    for sizes, arrays in ((ours, source), (theirs, target)):
+        for array in arrays:
+            sizes.update(dict.fromkeys(words(array.path), array.size))
+    return frozenset(word for word, size in ours.items() if theirs[word] == size)
 
 
 def is_fused(path: Path) -> bool:
@@ -96,20 +119,20 @@ def by_outputs(arrays: Sequence[Array]) -> list[Hashable]:
 
 def by_order(arrays: Sequence[Array]) -> list[Hashable]:
     """The rank of each, if they differ only in their numbers or are the two norms of a block."""
-    if len(set(by_name(arrays))) == 1:
+    if len(set(by_name(arrays))) == 1 and not _is_interleaved(arrays):
         keys = [tuple(t for t in tokens(array.path) if isinstance(t, int)) for array in arrays]
     elif [(a.kind, a.block is not None) for a in arrays] == [("norm", True)] * 2:
-        keys = [(array.block, _lateness(words(array.path))) for array in arrays]
+        keys = [(a.block, sum(_LATENESS.get(word, 0) for word in words(a.path))) for a in arrays]
     else:
         return [None] * len(arrays)
     ranks = {key: rank for rank, key in enumerate(sorted(set(keys)))}  # pyright: ignore[reportArgumentType]
     return [ranks[key] for key in keys]
 
 
-def _lateness(said: frozenset[str]) -> int:
-    """Where in a transformer block a norm of this name is. The MLP comes after the attention."""
-    weights = {"input": -1, "pre": -1, "attention": -1, "post": 1, "mlp": 2}
-    return sum(weights.get(word, 0) for word in said)
+def _is_interleaved(arrays: Sequence[Array]) -> bool:
+    """Two stacks side by side may run one after the other, or take turns layer by layer."""
+    stacked = [(a.leaf, a.box[a.stack_axis]) for a in arrays if a.stack_axis is not None]
+    return bool(stacked) and all(len(set(column)) > 1 for column in zip(*stacked, strict=True))
 
 
 def _merged(array: Array) -> tuple[int, ...]:

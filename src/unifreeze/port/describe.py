@@ -27,7 +27,6 @@ from unifreeze.spec.syntax import (
     Name,
     Rule,
     Selection,
-    Selector,
     Slice,
 )
 from unifreeze.view.node import Node
@@ -37,6 +36,7 @@ from unifreeze.view.view import View
 # Each try at `@blocks` or `except` goes over the whole model, so only this many rules get one.
 _POLISHED_RULES = 8
 _MAX_LAYERS = 1024
+_NOTHING = Selection(EVERYTHING.selectors, excepted=EVERYTHING.selectors)
 
 
 class How(NamedTuple):
@@ -67,7 +67,7 @@ def describe(view: View, pieces: Sequence[Sequence[Piece]], groups: Sequence[str
     wanted = _wanted(view, pieces)
     for draft in _drafts(view, wanted):
         present = {Rules(tuple(draft)).default, *(rule.label for rule in draft)}
-        rules = Rules((*draft, *(_empty(view, g) for g in groups if g not in present)))
+        rules = Rules((*draft, *(Rule(_NOTHING, g) for g in groups if g not in present)))
         if (found := effect(view, rules)) is not None and _wanted(view, found) == wanted:
             return rules
     raise SpecError(
@@ -293,11 +293,3 @@ def _spelt_out(view: View, wanted: Wanted) -> list[Rule]:
             cuts = [()] if region.whole else [_after(node, index) for index in _slices(region)]
             rules.append(how.rule([_unhidden((*path, *cut)) or (Deep(),) for cut in cuts]))
     return rules
-
-
-def _empty(view: View, group: str) -> Rule:
-    """A rule that makes `group` exist and gives it nothing."""
-    arrays = (node for node in view.parameters(view.root) if view.leaf(node).shape)
-    node = min(arrays, key=lambda node: (view.leaf(node).collection, len(node.path)))
-    steps = (*map(Name.literal, node.path), *_after(node, Index((Slice(None, Bound(0)),))))
-    return Rule(Selection((Selector(_unhidden(steps)),)), group)

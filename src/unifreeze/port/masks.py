@@ -37,7 +37,7 @@ def rules_from_mask(params: Any, tree: Any, backend: str | None) -> Rules:
         read = {_read(v(model.values[i]) if callable(v) else v, view, i) for v in values}
         if len(read) > 1:
             raise SpecError(
-                f"'{view.path(i)}' and '{dotted(leaf.aliases[0])}' are tied, so they are one "
+                f"'{view.path(i)}' and '{view.find(leaf.aliases[0])}' are tied, so they are one "
                 "parameter, but the mask treats them differently"
             )
         pieces.append(read.pop() if read else ())

@@ -4,9 +4,10 @@ Arrays of one size start in one pool. Clues divide a pool until the spec treats 
 arrays alike. A clue counts only if it divides both sides in the same way.
 """
 
+import functools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from unifreeze.errors import SpecError
@@ -33,6 +34,9 @@ class Pool(NamedTuple):
     @property
     def is_even(self) -> bool:
         return len(self.source) == len(self.target)
+
+
+_Clue = Callable[[Pool], list[list[Hashable]]]
 
 
 def pair(
@@ -63,46 +67,61 @@ def listed(arrays: Sequence[Array]) -> str:
     return ", ".join(texts[:_SHOWN]) + more
 
 
-def _by_size(pool: Pool) -> list[Pool]:
-    paths = [[tokens(array.path) for array in side] for side in pool]
-    same_names = Counter(paths[0]) == Counter(paths[1])
+def _by_size(everything: Pool) -> list[Pool]:
+    """The first pools. If the two models have just the same paths, each path is one."""
+    paths = [[tokens(array.path) for array in side] for side in everything]
+    has_stack = any(array.stack_axis is not None for side in everything for array in side)
+    by_path = Counter(paths[0]) == Counter(paths[1]) and (_same_runs(everything) or not has_stack)
     keys = [
         [
-            (array.renames, array.size, array.layer_sizes, array.is_bias, same_names and path)
+            (array.renames, array.size, array.layer_sizes, array.is_bias, by_path and path)
             for array, path in zip(side, names, strict=True)
         ]
-        for side, names in zip(pool, paths, strict=True)
+        for side, names in zip(everything, paths, strict=True)
     ]
-    return list(_grouped(pool, keys).values())
+    return list(_grouped(everything, keys).values())
 
 
-def _usable_clues(everything: Pool, pools: list[Pool]) -> list[clues.Clue | None]:
-    """In the order of trust. `None` stands for the words in the paths."""
-    named = [clues.by_name, None, clues.by_role, clues.by_lengths, clues.by_outputs, clues.by_kind]
+def _same_runs(everything: Pool) -> bool:
     ours, theirs = ({array.block for array in side} - {None} for side in everything)
-    if ours != theirs:
-        return [*named, clues.by_order]
+    return ours == theirs
+
+
+def _usable_clues(everything: Pool, pools: list[Pool]) -> list[_Clue]:
+    """In the order of trust."""
+    shapes = (clues.by_role, clues.by_lengths, clues.by_outputs, clues.by_kind)
+    by_words = functools.partial(_shared_words, clues.used_alike(*everything))
+    unnumbered = [_on_each_side(clues.by_name), by_words, *map(_on_each_side, shapes)]
+    if not _same_runs(everything):
+        return [*unnumbered, _in_order]
     for pool in (pool for pool in pools if not any(array.renames for array in pool.source)):
         ours, theirs = (sorted(filter(None, (array.block for array in side))) for side in pool)
         if len(ours) == len(theirs) and ours != theirs:
             # The shapes show that the two models number their layers in different orders.
-            return named
-    return [clues.by_block, *named, clues.by_order]
+            return unnumbered
+    return [_on_each_side(clues.by_block), *unnumbered, _in_order]
 
 
-def _divide(pool: Pool, usable: list[clues.Clue | None]) -> list[Pool]:
+def _divide(pool: Pool, usable: list[_Clue]) -> list[Pool]:
     for clue in usable:
-        if clue is clues.by_order and not pool.is_even:
-            continue
-        parts = _grouped(pool, _shared_words(pool) if clue is None else list(map(clue, pool)))
+        parts = _grouped(pool, clue(pool))
         if len(parts) > 1 and all(part.is_even for key, part in parts.items() if key is not None):
             return list(parts.values())
     return []
 
 
-def _shared_words(pool: Pool) -> list[list[Hashable]]:
+def _on_each_side(clue: Callable[[Sequence[Array]], list[Hashable]]) -> _Clue:
+    return lambda pool: [clue(side) for side in pool]
+
+
+def _in_order(pool: Pool) -> list[list[Hashable]]:
+    """Counting says nothing where one side has more."""
+    return [clues.by_order(side) if pool.is_even else [None] * len(side) for side in pool]
+
+
+def _shared_words(alike: frozenset[str], pool: Pool) -> list[list[Hashable]]:
     """Of each path, the words that both sides use equally often."""
-    said = [[clues.words(array.path) for array in side] for side in pool]
+    said = [[clues.meanings(array, alike) for array in side] for side in pool]
     ours, theirs = (Counter(word for found in side for word in found) for side in said)
     shared = {word for word, count in ours.items() if theirs[word] == count}
     return [[found & shared or None for found in side] for side in said]
@@ -159,15 +178,15 @@ def _spare(uneven: list[Pool], everything: Pool) -> Pool:
 
 
 def _in_doubt(pools: list[Pool]) -> SpecError:
-    first = min(pools, key=lambda pool: pool.source[0].is_bias)
+    first, *others = [pool for pool in pools if not pool.source[0].is_bias] or pools
     ours, theirs = (side[0] for side in first)
     lines = [
         "the spec treats these arrays differently, but nothing says which is which in the target:",
         f"  in the source: {listed(first.source)}",
         f"  in the target: {listed(first.target)}",
     ]
-    if len(pools) > 1:
-        lines.append(f"There are {len(pools) - 1} more such sets.")
+    if others:
+        lines.append(f"  also in doubt: {listed([pool.source[0] for pool in others])}")
     fused = [array for side in first for array in side if array.share != 1]
     advice = f"Say it with rename, as in rename={_example(ours, theirs)} if those two are one."
     return SpecError("\n".join([*lines, FUSED_ADVICE if fused else advice]))

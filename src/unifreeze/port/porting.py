@@ -2,15 +2,16 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from unifreeze.backends.flat import flatten
 from unifreeze.backends.layouts import Form, forms
 from unifreeze.errors import SpecError, warn
 from unifreeze.plan.claims import Claims
-from unifreeze.plan.compiled import Plan, SpecLike, bind
-from unifreeze.plan.pieces import Piece, treatment
+from unifreeze.plan.compiled import SpecLike, bind
+from unifreeze.plan.pieces import Piece, Pieces, treatment
 from unifreeze.plan.region import Box, Region
 from unifreeze.port.arrays import Array, arrays
 from unifreeze.port.clues import is_buffer
@@ -20,11 +21,14 @@ from unifreeze.port.renames import in_common_terms
 from unifreeze.port.slices import moved, within
 from unifreeze.port.spec import Spec
 from unifreeze.spec.rules import Rules
-from unifreeze.spec.syntax import FROZEN, Stacked
+from unifreeze.spec.syntax import FROZEN, TRAIN, Rule, Stacked, Statement
 from unifreeze.view.outline import Outline
 from unifreeze.view.view import View
 
 How = tuple[str, int, float]
+
+# Each rule that is ported by itself costs as much as the whole spec.
+_MAX_KEPT_RULES = 12
 
 
 class _Treatment(NamedTuple):
@@ -71,21 +75,87 @@ def port(
         ),
         key=lambda found: abs(len(found) - len(offered)),
     )
-    offered, wanted = in_common_terms(offered, wanted, rename)
-    treatments = _treatments(plan, offered)
-    pools, spare = pair(offered, wanted, treatments)
-    pieces = _pieces(view, pools, treatments)
+    bridge = _Bridge(plan.view, view, *in_common_terms(offered, wanted, rename))
+    carried = bridge.carry(plan.pieces)
+    if (own := carried.under(plan.rules)) is not None:
+        carried.warn_of_spare(own)
+        return Spec.parse(plan.rules)
+    carried.warn_of_spare(carried.pieces)
+    drafts = [
+        draft
+        for draft in bridge.rule_by_rule(plan.rules)
+        if _groups(draft) == _groups(plan.rules) and carried.is_just(draft)
+    ]
+    drafts.append(describe(view, carried.pieces, plan.groups))
+    return Spec.parse(min(drafts, key=lambda draft: len(str(draft))))
 
-    # The spec's own words are free to decide about what only the target has.
-    own, unmatched = effect(view, plan.rules), {array.leaf for array in spare.target}
-    kept = own is not None and same_effect(
-        view, own, [own[i] if i in unmatched else found for i, found in enumerate(pieces)]
-    )
-    trained = {i for i in unmatched if kept and own and any(p.label != FROZEN for p in own[i])}
-    _warn_of_spare(
-        [a for a in spare.source if treatments[a] != _Treatment()], spare.target, trained
-    )
-    return Spec.parse(plan.rules if kept else describe(view, pieces, plan.groups))
+
+class _Carried(NamedTuple):
+    """What each leaf of the target should get."""
+
+    view: View
+    pieces: list[list[Piece]]
+    lost: list[Array]
+    """What trains in the source and has no counterpart."""
+    extra: list[Array]
+    """What only the target has."""
+
+    def is_just(self, rules: Rules) -> bool:
+        found = effect(self.view, rules)
+        return found is not None and same_effect(self.view, found, self.pieces)
+
+    def under(self, rules: Rules) -> Sequence[Pieces] | None:
+        """The effect of `rules`, if it is right for all that has a counterpart."""
+        if (found := effect(self.view, rules)) is None:
+            return None
+        free = {array.leaf for array in self.extra}
+        wanted = [found[i] if i in free else pieces for i, pieces in enumerate(self.pieces)]
+        return found if same_effect(self.view, found, wanted) else None
+
+    def warn_of_spare(self, result: Sequence[Sequence[Piece]]) -> None:
+        if self.lost:
+            warn(f"the spec trains {listed(self.lost)}, but the target has no counterpart")
+        trained = [a for a in self.extra if any(p.label != FROZEN for p in result[a.leaf])]
+        if trained:
+            warn(f"only the target has {listed(trained)}; the spec trains that too")
+        if frozen := [a for a in self.extra if a not in trained and not is_buffer(a)]:
+            warn(f"only the target has {listed(frozen)}; the spec leaves that frozen")
+
+
+class _Bridge(NamedTuple):
+    source: View
+    target: View
+    offered: list[Array]
+    wanted: list[Array]
+
+    def carry(self, pieces: Sequence[Pieces]) -> _Carried:
+        by_leaf = [treatment(tuple(p for p in found if p.label != FROZEN)) for found in pieces]
+        treatments = {array: _treatment(array, by_leaf[array.leaf]) for array in self.offered}
+        pools, spare = pair(self.offered, self.wanted, treatments)
+        lost = [array for array in spare.source if treatments[array] != _Treatment()]
+        return _Carried(self.target, _pieces(self.target, pools, treatments), lost, spare.target)
+
+    def rule_by_rule(self, rules: Rules) -> Iterator[Rules]:
+        """Drafts that keep the order of the rules, and the words of those that still hold."""
+        if len(rules.rules) > _MAX_KEPT_RULES:
+            return
+        header = tuple(line for line in rules.statements if not isinstance(line, Rule))
+        # One rule alone may tell apart what the whole spec treats alike, and so be in doubt.
+        with contextlib.suppress(SpecError):
+            lines = tuple(line for rule in rules.rules for line in self._rule(header, rule))
+            yield from {Rules(lines): None, Rules(header + lines): None}
+
+    def _rule(self, header: tuple[Statement, ...], rule: Rule) -> list[Rule]:
+        alone = Rules((*header, replace(rule, label=TRAIN)))
+        carried = self.carry(effect(self.source, alone) or [()] * len(self.source.leaves))
+        if carried.is_just(alone):
+            return [rule]
+        found = describe(self.target, carried.pieces).rules
+        return [replace(line, label=rule.label) for line in found if line.label == TRAIN]
+
+
+def _groups(rules: Rules) -> set[str]:
+    return {rules.default, *(rule.label for rule in rules.rules)} - {FROZEN}
 
 
 def _outlines(view: View, rules: Rules) -> list[Outline]:
@@ -95,11 +165,6 @@ def _outlines(view: View, rules: Rules) -> list[Outline]:
         with contextlib.suppress(SpecError):
             outlines.append(Claims(view, Rules(declared)).outline)
     return outlines
-
-
-def _treatments(plan: Plan, offered: list[Array]) -> dict[Array, _Treatment]:
-    by_leaf = [treatment(tuple(p for p in found if p.label != FROZEN)) for found in plan.pieces]
-    return {array: _treatment(array, by_leaf[array.leaf]) for array in offered}
 
 
 def _treatment(array: Array, regions: Mapping[How, Region]) -> _Treatment:
@@ -137,12 +202,3 @@ def _pieces(
             for how, boxes in found.slices:
                 pieces[target.leaf].append(Piece(moved(boxes, source, target), *how))
     return pieces
-
-
-def _warn_of_spare(lost: list[Array], extra: list[Array], trained: set[int]) -> None:
-    if lost:
-        warn(f"the spec trains {listed(lost)} of the source, but the target has no counterpart")
-    if training := [array for array in extra if array.leaf in trained]:
-        warn(f"only the target has {listed(training)}; the spec trains that too")
-    if frozen := [a for a in extra if a.leaf not in trained and not is_buffer(a)]:
-        warn(f"only the target has {listed(frozen)}; the spec leaves that frozen")

@@ -17,6 +17,10 @@ def within(array: Array, region: Region) -> tuple[Box, ...]:
     """The part of a leaf's `region` that lies in `array`, counted along the array's own axes."""
     boxes = []
     for box in region.boxes:
+        if (stack := array.stack_axis) is not None:
+            [(layer, _)] = array.box[stack]
+            if not any(start <= layer < stop for start, stop in box[stack]):
+                continue
         picks = _picks(box, region.shape)
         picks = [picked[positions(runs)] for picked, runs in zip(picks, array.box, strict=True)]
         if all(picked.any() for picked in picks):

@@ -375,6 +375,8 @@ def test_other_bad_input():
     state = ADAM.init(PARAMS)
     with pytest.raises(SpecError, match="it has 'extra', and the parameters do not"):
         carry_state(ADAM.init({**PARAMS, "extra": jnp.ones(2)}), state, PARAMS, None, None)
+    with pytest.raises(SpecError, match="Restore the checkpoint into"):
+        carry_state(serialization.to_state_dict(state), state, PARAMS, None, None)
     with pytest.raises(SpecError, match="outside jit"):
         carry_state(state, jax.eval_shape(ADAM.init, PARAMS), PARAMS, None, None)
     with pytest.raises(SpecError, match=r"tx\.init\(params\)"):

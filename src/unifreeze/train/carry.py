@@ -15,7 +15,7 @@ from unifreeze.plan.compiled import SpecLike
 from unifreeze.plan.grid import union
 from unifreeze.plan.region import Region
 from unifreeze.train.moments import common, equal, minus, moved, store
-from unifreeze.train.records import Record, Records, Regions
+from unifreeze.train.records import UNNAMED, Record, Records, Regions
 
 
 @dataclass(frozen=True, repr=False)
@@ -223,7 +223,12 @@ class _Carrier:
             if carried and both and (part := common(carried, both)):
                 kept[i] = part
         had, has = ({r.kind[0] for r in rs if r.moments} for rs in (self._sources, self._new.all))
-        if had - has or has - had:
+        if had == {UNNAMED} and UNNAMED not in has:
+            raise SpecError(
+                "old_state is plain dicts, which do not say what is Adam's and what is not. "
+                "Restore the checkpoint into the structure that the old optimizer's init gives."
+            )
+        if had != has:
             note = (
                 f"For each parameter the old state has {_some(sorted(had)) or 'nothing'} and the "
                 f"new one {_some(sorted(has)) or 'nothing'}; only what both have is carried."

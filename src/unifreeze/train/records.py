@@ -19,6 +19,9 @@ from unifreeze.train.optimizer import StagedState
 from unifreeze.train.parts import instances
 from unifreeze.view.leaf import Path, dotted
 
+UNNAMED = "state"
+"""The kind of the record for what is in no named tuple."""
+
 Regions = Mapping[int, Region]
 """By the position of a leaf in the model."""
 
@@ -75,7 +78,7 @@ class Records:
             }
         self.step: Cell | None = None
         self.has_stages = any(scope.start for scope in (self._unseen or {}).values())
-        self.all = [Record(("state", 0), Scope("", whole))]
+        self.all = [Record((UNNAMED, 0), Scope("", whole))]
         self.rebuild = self._read(state, self.all[0], (), Counter())
         if self._unseen is not None:
             raise self._wrong(f"the spec has the parts {sorted(self._unseen)}, and it does not")
@@ -110,7 +113,7 @@ class Records:
             raise self._wrong(f"it has the parts {sorted(scopes)}, and the spec does not")
 
         def read(child: Any, scope: Scope, seen: Counter[str]) -> Callable[[], Any]:
-            self.all.append(Record(("state", 0), scope))
+            self.all.append(Record((UNNAMED, 0), scope))
             return self._read(child, self.all[-1], (), seen)
 
         if isinstance(node, StagedState):

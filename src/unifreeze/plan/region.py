@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec, auto_axes
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, auto_axes
 
 Runs = tuple[tuple[int, int], ...]
 """Positions along one axis, as ascending `(start, stop)` pairs that do not touch."""
@@ -68,7 +68,8 @@ class Region:
         if self.whole:
             return array
         if sharding := self._awkward_sharding(array):
-            return _automatically(Region.take, self._joined_sharding(sharding), self, array)
+            result = _fitted(sharding, self.joined_shape if len(self.boxes) == 1 else ())
+            return _automatically(Region.take, result, self, array)
         taken = [_take(array, box) for box in self.boxes]
         return taken[0] if len(taken) == 1 else jnp.concatenate([part.ravel() for part in taken])
 
@@ -76,7 +77,7 @@ class Region:
         """A copy of `array` with `joined` in this region."""
         if self.whole:
             return joined
-        if sharding := self._awkward_sharding(array):
+        if sharding := self._awkward_sharding(array) or self._shared_sharding(array, joined):
             return _automatically(Region.put, sharding, self, array, joined)
         if len(self.boxes) == 1:
             return _put(array, self.boxes[0], joined)
@@ -96,11 +97,11 @@ class Region:
         """
         if self.whole:
             return array + joined
-        if sharding := self._awkward_sharding(array):
+        if sharding := self._awkward_sharding(array) or self._shared_sharding(array, joined):
             return _automatically(Region.add, sharding, self, array, joined)
-        if len(self.boxes) > 1 or len(self.cut_axes) > 1:
+        axis, *others = list(self.cut_axes)
+        if others or len(self.boxes) > 1:
             return self.put(array, self.take(array) + joined)
-        [axis] = self.cut_axes
         runs = self.boxes[0][axis]
         where = (slice(None),) * axis + (slice(*runs[0]) if len(runs) == 1 else positions(runs),)
         return (
@@ -109,7 +110,7 @@ class Region:
 
     def _awkward_sharding(self, array: Any) -> NamedSharding | None:
         """The sharding of `array`, if JAX would lose it, or refuse to follow it through a cut."""
-        if _is_concrete(array):
+        if isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer):
             placed = isinstance(array.sharding, NamedSharding)
             return array.sharding if placed and not array.is_fully_replicated else None
         sharding = jax.typeof(array).sharding
@@ -117,17 +118,14 @@ class Region:
         contiguous = len(self.boxes) == 1 and all(len(runs) == 1 for runs in self.boxes[0])
         return sharding if sharded and (sharded & set(self.cut_axes) or not contiguous) else None
 
-    def _joined_sharding(self, whole: NamedSharding) -> NamedSharding:
-        """`whole`, less the mesh axes that do not divide the joined shape."""
-        if len(self.boxes) > 1:
-            return whole.update(spec=PartitionSpec())
-        spec = []
-        for length, entry in zip(self.joined_shape, whole.spec, strict=False):
-            names = list(entry) if isinstance(entry, tuple) else [entry] if entry else []
-            while length % math.prod(whole.mesh.shape[name] for name in names):
-                names.pop()
-            spec.append(tuple(names) or None)
-        return whole.update(spec=PartitionSpec(*spec))
+    def _shared_sharding(self, array: Any, joined: Any) -> NamedSharding | None:
+        """The sharding for a result, if the types of `array` and `joined` hold different ones."""
+        ours, theirs = jax.typeof(array).sharding, jax.typeof(joined).sharding
+        if ours.spec == theirs.spec or not any((*ours.spec, *theirs.spec)):
+            return None
+        if any(ours.spec):
+            return ours
+        return _fitted(theirs, self.shape if len(self.boxes) == 1 else ())
 
     def __str__(self) -> str:
         if self.whole:
@@ -142,18 +140,28 @@ def positions(runs: Runs) -> np.ndarray:
     return np.concatenate([np.arange(start, stop) for start, stop in runs])
 
 
+def dividing(entry: Any, length: int, sizes: Mapping[str, int]) -> Any:
+    """One entry of a `PartitionSpec`, less its last mesh axes until they divide `length`."""
+    names = entry if isinstance(entry, tuple) else (entry,)
+    if length % math.prod(sizes.get(name, 1) for name in names) == 0:
+        return entry
+    return dividing(names[:-1] or None, length, sizes)
+
+
+def _fitted(sharding: NamedSharding, shape: tuple[int, ...]) -> NamedSharding:
+    pairs = zip(sharding.spec, shape, strict=False)
+    spec = (dividing(entry, length, sharding.mesh.shape) for entry, length in pairs)
+    return sharding.update(spec=PartitionSpec(*spec))
+
+
 def _automatically(
     method: Callable[..., Any], result: NamedSharding, region: Region, *arrays: Any
 ) -> Any:
     """`method(region, *arrays)`, leaving it to the compiler to move data between devices."""
-    if _is_concrete(arrays[0]):
+    if isinstance(result.mesh, Mesh):
         return jax.jit(method, static_argnums=0, out_shardings=result)(region, *arrays)
     of_arrays = functools.partial(method, region)
     return auto_axes(of_arrays, axes=result.mesh.explicit_axes, out_sharding=result)(*arrays)
-
-
-def _is_concrete(array: Any) -> bool:
-    return isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
 
 
 def _box_shape(box: Box) -> tuple[int, ...]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from unifreeze.errors import SpecError
+from unifreeze.errors import SpecError, warn
 from unifreeze.plan.claims import Claims
 from unifreeze.plan.pieces import Pieces
 from unifreeze.spec.rules import Rules
@@ -42,11 +42,24 @@ def on_shard(pieces: Pieces, shape: tuple[int, ...], path: str) -> Pieces:
 
 def refuse_cuts_of_shards(view: View, values: Sequence[Any], rules: Rules) -> None:
     """Compiled for a shard, `[-2:]` would mean the last two of every device."""
-    for node, claims in Claims(view, rules).on.items():
-        value = None if node.leaf is None else values[node.leaf]
-        varies = isinstance(value, jax.Array) and jax.typeof(value).manual_axis_type.varying
-        if varies and any(claim.cuts or claim.excepted for claim in claims):
+    cut = [
+        (node, values[node.leaf])
+        for node, claims in Claims(view, rules).on.items()
+        if node.leaf is not None and any(claim.cuts or claim.excepted for claim in claims)
+    ]
+    advice = "Make unifreeze.plan(params, spec) outside, and pass that as the spec."
+    for node, value in cut:
+        if isinstance(value, jax.Array) and _varies(value):
             raise SpecError(
                 f"the spec takes a slice of '{node}', and inside shard_map only one shard of it "
-                "is known. Make unifreeze.plan(params, spec) outside, and pass that as the spec."
+                f"is known. {advice}"
             )
+    if cut and not _varies(jax.lax.axis_index(jax.sharding.get_abstract_mesh().manual_axes)):
+        warn(
+            f"the spec takes a slice of '{cut[0][0]}' inside pmap, or shard_map with "
+            f"check_vma=False, where a shard cannot be told from the whole array. {advice}"
+        )
+
+
+def _varies(array: jax.Array) -> bool:
+    return bool(jax.typeof(array).manual_axis_type.varying)

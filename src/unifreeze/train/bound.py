@@ -51,5 +51,5 @@ def put(region: Region, array: Any, joined: Any) -> Any:
     """Like `region.put`, in the wider of the two dtypes."""
     if region.whole:
         return joined
-    dtype = jnp.result_type(array, joined)
+    dtype = jnp.result_type(array.dtype, joined.dtype)
     return region.put(array.astype(dtype), joined.astype(dtype))

@@ -5,28 +5,35 @@ from typing import Any
 import jax
 import optax
 
-from unifreeze.backends.registry import Awake
+from unifreeze.backends.registry import Awake, traits
+from unifreeze.plan.region import dividing
 
 
 def tolerating_boxes(
     inner: optax.GradientTransformationExtraArgs,
 ) -> optax.GradientTransformationExtraArgs:
-    """`inner`, storing state of another rank than its parameter without the parameter's box.
+    """`inner`, with a state whose boxes make no claim that its arrays cannot meet.
 
-    Adafactor's factors would otherwise keep names for axes that they do not have.
+    Adafactor's factors would otherwise keep names for axes that they do not have, and three rows
+    of a table the name of a mesh axis of four devices.
     """
+    # Read once, so that the state has one structure wherever `init` is called.
+    sizes = jax.sharding.get_abstract_mesh().shape
 
     def init(params: Any) -> Any:
-        names = Awake().axis_names
+        awake = Awake()
 
-        def unbox_misfit(node: Any) -> Any:
-            arrays = jax.tree.leaves(node) if names(node) else ()
-            misfit = len(arrays) == 1 and (
-                arrays[0].ndim != len(names(node)) or arrays[0].size == 1
-            )
-            return arrays[0] if misfit else node
+        def fitted(node: Any) -> Any:
+            names, owner, arrays = awake.axis_names(node), awake.owner(node), jax.tree.leaves(node)
+            if not (names and owner and len(arrays) == 1):
+                return node
+            [array] = arrays
+            if array.ndim != len(names) or array.size == 1:
+                return array
+            kept = tuple(dividing(x, n, sizes) for x, n in zip(names, array.shape, strict=True))
+            return node if kept == tuple(names) else traits(owner).with_axis_names(node, kept)
 
-        return jax.tree.map(unbox_misfit, inner.init(params), is_leaf=lambda n: bool(names(n)))
+        return jax.tree.map(fitted, inner.init(params), is_leaf=lambda n: bool(awake.axis_names(n)))
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         stored, structure = jax.tree.flatten(state)

@@ -41,27 +41,31 @@ def on_own_tree(name: str, inner: optax.GradientTransformationExtraArgs, start: 
                 check(state, grads)
             return result
 
-        own, state = run(state) if start == 0 else when(step >= start, run, state)
+        own, state = run(state) if start == 0 else _when(step >= start, run, state, grads)
         return {**updates, name: own}, state
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def when(started: Any, run: Any, state: Any) -> tuple[Any, Any]:
+def _when(started: Any, run: Any, state: Any, grads: Any) -> tuple[Any, Any]:
     """`run(state)` once `started`. Until then the state stays fresh and the updates are zero."""
+    if not isinstance(started, jax.core.Tracer):
+        return run(state) if started else (jax.tree.map(jnp.zeros_like, grads), state)
 
     def wait(state: Any) -> tuple[Any, Any]:
-        updates, after = jax.eval_shape(run, state)
-        # An optimizer may promote its state at the first update, and both branches must agree.
-        kept = [
-            jnp.asarray(old, new.dtype) if jnp.result_type(old) != new.dtype else old
-            for old, new in zip(jax.tree.leaves(state), jax.tree.leaves(after), strict=True)
-        ]
+        # Both branches must give the same types, shardings included, and a first update may
+        # change those of the state. Only types are read from this run, so the compiler drops it.
+        updates, after = run(state)
+        kept = map(_typed_like, jax.tree.leaves(state), jax.tree.leaves(after))
         return jax.tree.map(jnp.zeros_like, updates), jax.tree.structure(after).unflatten(kept)
 
-    if not isinstance(started, jax.core.Tracer):
-        return run(state) if started else wait(state)
     return jax.lax.cond(started, run, wait, state)
+
+
+def _typed_like(old: Any, new: Any) -> Any:
+    if jax.typeof(old) == jax.typeof(new):
+        return old
+    return (old + jnp.zeros_like(new)).astype(jnp.result_type(new))
 
 
 def _shapes(tree: Any) -> list[Any]:

@@ -148,7 +148,8 @@ class _Optimizer:
                 region, update = parts[i].region, parts[i].scaled(move)
                 if not region.whole:
                     # In the optimizer's dtype, as for a whole leaf: a cast would round twice.
-                    update = region.add(jnp.zeros_like(flat.values[i], update.dtype), update)
+                    zeros = jnp.zeros_like(flat.values[i], jnp.result_type(update))
+                    update = region.add(zeros, update)
                 values[i] = values[i] + update if i in values else update
         return flat.rebuild(
             values[i] if i in values else zero(self._original(leaf), value)

@@ -11,6 +11,7 @@ from unifreeze.backends.walk import Shell
 from unifreeze.errors import SpecError
 from unifreeze.plan.compiled import SpecLike, bind
 from unifreeze.plan.region import Region
+from unifreeze.train.bound import put
 from unifreeze.view.leaf import Nature
 
 
@@ -92,7 +93,7 @@ def _join(part: Any, rest: Any) -> Any:
     if isinstance(rest, Around):
         if getattr(part, "shape", None) != rest.region.joined_shape:
             raise ValueError(f"a slice should have the shape {rest.region.joined_shape}")
-        return rest.region.put(rest.array, part)
+        return put(rest.region, rest.array, part)
     if part is not None and rest is not None:
         raise ValueError("both trees hold a leaf at the same place")
     return rest if part is None else part

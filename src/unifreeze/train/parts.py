@@ -42,7 +42,7 @@ class Part(NamedTuple):
             return update if rates == {1.0} else update * rates.pop()
         grid = Grid.of([piece.region for piece in self.pieces])
         cells = sum(piece.rate * grid.covered(piece.region) for piece in self.pieces)
-        factors = jnp.asarray(grid.spread(np.asarray(cells)), update.dtype)
+        factors = jnp.asarray(grid.spread(np.asarray(cells)), jnp.result_type(update))
         return update * self.region.take(jnp.broadcast_to(factors, self.region.shape))
 
 
@@ -73,12 +73,16 @@ class Skeleton:
 
     def __init__(self, flat: Flat, plan: Plan) -> None:
         positions = (i if pieces else None for i, pieces in enumerate(plan.pieces))
-        self._order, self._treedef = jax.tree.flatten(flat.shell.fill(positions, as_pytree=True))
+        order, self._treedef = jax.tree.flatten(flat.shell.fill(positions, as_pytree=True))
+        self._slots = {i: slot for slot, i in enumerate(order)}
 
     def tree(self, values: Mapping[int, Any]) -> Any:
-        return self._treedef.unflatten([values.get(i, _MASKED) for i in self._order])
+        leaves: list[Any] = [_MASKED] * len(self._slots)
+        for i, value in values.items():
+            leaves[self._slots[i]] = value
+        return self._treedef.unflatten(leaves)
 
     def values(self, tree: Any, owned: Mapping[int, Any]) -> dict[int, Any]:
         """The inverse of `tree`, for a tree that holds the leaves `owned`."""
-        order = (i for i in self._order if i in owned)
+        order = sorted(owned, key=self._slots.__getitem__)
         return dict(zip(order, jax.tree.leaves(tree), strict=True))

@@ -23,7 +23,9 @@ def state_shardings(tx: Transform, params: Any, shardings: Any = None) -> Any:
     try:
         flat = flatten(jax.tree.map(_placed, shardings, params, is_leaf=lambda node: node is None))
     except ValueError as error:
-        raise SpecError(f"the shardings do not fit the parameters: {error}") from None
+        raise SpecError(
+            f"the shardings must be a tree of NamedShardings that fits the parameters: {error}"
+        ) from None
     arrays = {i: x for i, x in enumerate(flat.values) if isinstance(x, jax.ShapeDtypeStruct)}
     for i, array in arrays.items():
         if flat.view.leaves[i].can_train and not isinstance(array.sharding, NamedSharding):
@@ -57,6 +59,9 @@ def state_shardings(tx: Transform, params: Any, shardings: Any = None) -> Any:
 
 
 def _placed(sharding: Any, subtree: Any) -> Any:
+    if not isinstance(sharding, NamedSharding | None):
+        raise ValueError(f"it holds {sharding!r}")
+
     def shape_of(leaf: Any) -> Any:
         if not hasattr(leaf, "dtype"):
             return leaf

@@ -30,8 +30,26 @@ def apply_updates(params: Any, updates: Any) -> Any:
                 f"the update for '{flat.view.path(i)}' has the shape {leaf.shape}, not {own.shape}"
             )
         value = jnp.asarray(values[i])
-        values[i] = jnp.where(update == 0, value, (value + update).astype(value.dtype))
+        sharding = jax.typeof(value).sharding
+        if leaf.shape and jax.typeof(update).sharding.spec != sharding.spec:
+            update = jax.sharding.reshard(update, sharding)
+        values[i] = _moved(value, update)
     return flat.rebuild(values)
+
+
+@jax.custom_jvp
+def _moved(value: Any, update: Any) -> Any:
+    return jnp.where(update == 0, value, _sum(value, update))
+
+
+@_moved.defjvp
+def _moved_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
+    """An update that happens to be zero still has a derivative, which meta-learning needs."""
+    return _moved(*primals), jax.jvp(_sum, primals, tangents)[1]
+
+
+def _sum(value: Any, update: Any) -> Any:
+    return (value + update).astype(value.dtype)
 
 
 def _is_number(dtype: Any) -> bool:

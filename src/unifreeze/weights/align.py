@@ -23,15 +23,15 @@ class End(NamedTuple):
     position: int = 0
 
     @property
-    def index(self) -> tuple[slice | int, ...]:
+    def where(self) -> tuple[slice | int, ...]:
         return () if self.axis is None else (*[slice(None)] * self.axis, self.position)
 
     def shape(self, parts: Sequence[Part]) -> tuple[int, ...]:
         return tuple(n for axis, n in enumerate(parts[self.part].shape) if axis != self.axis)
 
     def text(self, parts: Sequence[Part]) -> str:
-        where = "" if self.axis is None else f"[{':, ' * self.axis}{self.position}]"
-        return f"{parts[self.part]}{where}"
+        layer = "" if self.axis is None else f"[{':, ' * self.axis}{self.position}]"
+        return f"{parts[self.part]}{layer}"
 
 
 class Pair(NamedTuple):

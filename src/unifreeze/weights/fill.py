@@ -30,7 +30,7 @@ def fill(
 def _filled(source: Arrays, target: Model, j: int, links: list[Link], kept: Any) -> Any:
     part, old = target.parts[j], target.values[j]
     if part.dtype.startswith("key"):
-        data = np.array(source.read(links[0].source.part))
+        data = jnp.array(source.read(links[0].source.part))
         return _place(jax.random.wrap_key_data(data, dtype=old.dtype), old)
     # Always a new buffer: on the CPU, JAX and NumPy share memory where they can.
     new = np.empty(part.shape, jnp.dtype(part.dtype))
@@ -39,7 +39,7 @@ def _filled(source: Arrays, target: Model, j: int, links: list[Link], kept: Any)
     done: dict[object, Link] = {}
     for link in links:
         value = _cast(_value(source, link, part), new.dtype, part)
-        place = new[(*link.target.index, ...)][(*map(slice, value.shape), ...)]
+        place = new[(*link.target.where, ...)][(*map(slice, value.shape), ...)]
         first = done.setdefault(link.target, link)
         if first is not link and place.tobytes() != value.tobytes():
             raise SpecError(
@@ -57,7 +57,7 @@ def _value(source: Arrays, link: Link, target: Part) -> np.ndarray:
     if (settled := constant(part, target)) is not None:
         return np.asarray(settled)
     array = source.read(i) if part.statistic == target.statistic else source.statistic(i)
-    array = array[(*link.source.index, ...)]
+    array = array[(*link.source.where, ...)]
     return array if target.role == "transient" else link.forward(array)
 
 

@@ -41,7 +41,7 @@ class Record(NamedTuple):
 def digests(part: Part, saved: Region | None, array: np.ndarray) -> tuple[str | None, ...]:
     """Equal for the same frozen values in any layout, and after a cast to bfloat16."""
     if jnp.issubdtype(array.dtype, jnp.complexfloating):
-        bits = _rounded(array.real).astype("<u4") << 16 | _rounded(array.imag)
+        bits = _rounded(np.real(array)).astype("<u4") << 16 | _rounded(np.imag(array))
     else:
         bits = _rounded(array) if jnp.issubdtype(array.dtype, jnp.floating) else array.astype("<i8")
     gone = np.zeros(part.shape, bool)

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 
 from unifreeze.backends.flat import flatten
 from unifreeze.backends.layouts import Form, forms
@@ -121,7 +122,7 @@ class Model:
         value = self.values[i]
         if isinstance(value, Stored):
             return value.read()
-        if not self.has_value(i) or isinstance(value, jax.core.Tracer):
+        if not self.has_value(i) or isinstance(value, Tracer):
             raise SpecError(f"'{self.parts[i]}' in the {self._what} is a shape without values")
         if isinstance(value, jax.Array):
             if value.is_deleted():

@@ -1,6 +1,7 @@
 """Checkpoints of only what trains."""
 
 import functools
+import math
 import os
 import tempfile
 from collections import defaultdict
@@ -93,7 +94,7 @@ def restore(
     def in_base(i: int) -> Iterator[np.ndarray]:
         """The base's values as record `i` stores them: several, if only the file has a tie."""
         pieces = [
-            x.backward(read_base(x.target.part)[(*x.target.index, ...)]) for x in of_record[i]
+            x.backward(read_base(x.target.part)[(*x.target.where, ...)]) for x in of_record[i]
         ]
         if not pieces or (axis := of_record[i][0].source.axis) is None:
             return iter(pieces)
@@ -181,6 +182,6 @@ def _put(region: Region, array: np.ndarray, joined: np.ndarray) -> np.ndarray:
     array, rest = array.astype(jnp.promote_types(array.dtype, joined.dtype)), joined.ravel()
     for box in manifest.boxes(region):
         shape = np.broadcast_shapes(*(axis.shape for axis in box))
-        piece, rest = np.split(rest, [np.prod(shape)])
+        piece, rest = np.split(rest, [math.prod(shape)])
         array[box] = piece.reshape(shape)
     return array

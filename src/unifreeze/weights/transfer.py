@@ -132,7 +132,7 @@ def _is_covered(end: End, masks: Mapping[int, np.ndarray]) -> bool:
     if (mask := masks.get(end.part)) is None:
         return False
     varies = end.axis is not None and mask.shape[end.axis] > 1
-    return bool((mask[end.index] if varies else mask).all())
+    return bool((mask[end.where] if varies else mask).all())
 
 
 def _unfilled(ends: Sequence[End], target: Model, unused: Sequence[str]) -> str:

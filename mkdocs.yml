@@ -1,0 +1,45 @@
+site_name: unifreeze
+site_description: Freeze and fine-tune Haiku, Flax and Equinox models with one line.
+theme:
+  font: false
+markdown_extensions:
+  - tables
+  - toc:
+      permalink: true
+  - pymdownx.highlight
+  - pymdownx.superfences
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            heading_level: 3
+nav:
+  - Quick start: index.md
+  - Recipes: recipes.md
+  - The spec language: spec.md
+  - Coming from elsewhere: coming-from.md
+  - Training:
+      - optimizers.md
+      - stages.md
+      - changing-the-spec.md
+      - batchnorm.md
+      - precision.md
+      - sharding.md
+  - Weights and settings:
+      - weights.md
+      - porting.md
+      - dialects.md
+      - cli.md
+  - performance.md
+  - limits.md
+  - API: api.md
+  - Extending:
+      - backends.md
+      - architecture.md

@@ -136,7 +136,7 @@ def test_two_versions_in_a_folder_are_not_shards(tmp_path):
 def test_a_missing_library_names_its_extra(tmp_path, monkeypatch):
     path = write("safetensors", tmp_path)
     monkeypatch.setitem(sys.modules, "safetensors", None)
-    with pytest.raises(SpecError, match=r"unifreeze\[files\]"):
+    with pytest.raises(SpecError, match="'files' extra"):
         read_checkpoint(path)
 
 

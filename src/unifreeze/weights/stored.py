@@ -52,5 +52,5 @@ def library(module: str, extra: str, file: Path) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise SpecError(
-            f"{file}: this format needs {module} ({error}). Run: pip install 'unifreeze[{extra}]'"
+            f"{file}: this format needs {module} ({error}). Install unifreeze's '{extra}' extra."
         ) from error

@@ -11,6 +11,8 @@ from unifreeze.view.view import shared_chain
 
 _BLOCK_NAME = re.compile(r"block|layer|unit|resnet|^h$", re.IGNORECASE)
 _PART_NAME = re.compile(r"mlp|ff|att|expert|norm", re.IGNORECASE)
+_STACK_NAME = re.compile(r"scan|stack|vmap", re.IGNORECASE)
+_HEAD_NAME = re.compile(r"(?:\w+_)?(?:head|classifier)", re.IGNORECASE)
 _STAGE_NAME = re.compile(r"group|stage", re.IGNORECASE)
 
 
@@ -47,6 +49,7 @@ def competing(runs: list[Run]) -> list[Run]:
     """The runs that could be the main one, largest first."""
     if not runs:
         return []
+    runs = [run for run in runs if not _is_head(run)] or runs
     best = max(runs, key=lambda run: (run.composite, len(run.blocks) > 1, run.size))
 
     def is_rival(run: Run) -> bool:
@@ -57,6 +60,11 @@ def competing(runs: list[Run]) -> list[Run]:
         return run.size * (20 if run.composite == best.composite else 2) >= best.size
 
     return sorted(filter(is_rival, runs), key=lambda run: -run.size)
+
+
+def _is_head(run: Run) -> bool:
+    """The layers of a classifier can outweigh all the convolutions before them."""
+    return not run.composite and any(_HEAD_NAME.fullmatch(n.own) for n in run.parent.lineage())
 
 
 class Runs:
@@ -74,7 +82,7 @@ class Runs:
 
     def _search(self, node: Node) -> list[Run]:
         if stack := self._stacks.at(node):
-            return [self._stacked(node, stack)]
+            return [self._stacked(node, stack)] if self._stacks_layers(node) else []
         runs: list[Run] = []
         for stem in (stem for stem in node.families if not stage_of(stem)):
             run = self._family(node, stem)
@@ -87,6 +95,17 @@ class Runs:
                 runs += self.under(child)
         return runs
 
+    def _stacks_layers(self, node: Node) -> bool:
+        """Bare 3-D weights may as well be attention heads, experts or 1-D convolutions."""
+        return (
+            self._kinds.matrices(node) < node.arrays
+            or any(
+                n in self._stacks.declared or _BLOCK_NAME.search(n.own) or _STACK_NAME.search(n.own)
+                for n in (*node.lineage(), *node.walk())
+            )
+            or all(self._view.leaf(leaf).kind for leaf in self._view.parameters(node))
+        )
+
     def _stacked(self, node: Node, stack: Stack) -> Run:
         composite = bool(node.layers()) or node in self._stacks.declared
         return Run(node, "", stack_blocks(node, stack), node.size, composite)
@@ -98,14 +117,42 @@ class Runs:
             for node in nodes
             if node.children and node.arrays and not node.is_collection
         ]
+        bare = parent.bare_member(stem)
+        if bare is not None and members and bare.children.keys() & members[0].children.keys():
+            members.insert(0, bare)
         composite = [node for node in members if node.layers()]
+        if "block" not in (stem or parent.own).lower():
+            # A convolution with its norm is a stem or a downsampling where larger members abound.
+            larger = [node for node in composite if not self._is_single(node)]
+            composite = larger if len(larger) >= max(2, len(composite) / 2) else composite
         if len(composite) > 1 or len(members) == 1:
             # In a sequence of stem, blocks and head, the single layers are no blocks.
             members = composite
         if not members:
             return None
-        blocks = tuple(Block((node,)) for node in members)
+        groups = [[n] for n in members] if members is composite else self._beside_norms(members)
+        blocks = tuple(Block(tuple(group)) for group in groups)
         return Run(parent, stem, blocks, sum(n.size for n in members), members is composite)
+
+    def _is_single(self, node: Node) -> bool:
+        return self._kinds.matrices(node) < 2 and self._stacks.at(node) is None
+
+    def _beside_norms(self, layers: list[Node]) -> list[list[Node]]:
+        """In a sequence of single layers, a norm goes with the layer that it is next to."""
+        norms = [self._is_norm(layer) for layer in layers]
+        if all(norms):
+            return [[layer] for layer in layers]
+        # Norms follow their layers unless the sequence starts with one.
+        ahead = -1 if norms[0] else 1
+        groups: list[list[Node]] = []
+        loose: list[Node] = []
+        for layer, is_norm in list(zip(layers, norms, strict=True))[::ahead]:
+            if not is_norm:
+                groups.append([layer, *loose])
+                loose = []
+            else:
+                (groups[-1] if groups else loose).append(layer)
+        return groups[::ahead]
 
     def _is_run_of_one(self, run: Run) -> bool:
         """Whether the only member is a block, and not a wrapper around the real run."""
@@ -129,11 +176,10 @@ class Runs:
         return others
 
     def _only_norms(self, run: Run) -> bool:
-        return all(
-            self._kinds.of(leaf) == "norm"
-            for block in run.blocks
-            for leaf in self._view.parameters(block.nodes[0])
-        )
+        return all(self._is_norm(block.nodes[0]) for block in run.blocks)
+
+    def _is_norm(self, layer: Node) -> bool:
+        return all(self._kinds.of(leaf) == "norm" for leaf in self._view.parameters(layer))
 
     def _across_stages(self, run: Run) -> Run:
         """The blocks inside the members, if the members are stages."""
@@ -175,7 +221,11 @@ class Runs:
         if run.blocks[0].layer is not None:
             return True
         members = [block.nodes[0] for block in run.blocks]
-        if any(len(shared_chain(member)[-1].layers()) < 2 for member in members):
+        if any(len(shared_chain(m)[-1].layers()) < 2 and self._is_single(m) for m in members):
+            return False
+        # A mere list of convolutions with their norms is the inside of one block.
+        called_blocks = run.stem or run.name.lower().endswith("blocks")
+        if not called_blocks and 2 * sum(map(self._is_single, members)) >= len(members):
             return False
         contents = [
             frozenset(leaf.path[len(member.path) :] for leaf in self._view.parameters(member))

@@ -2,7 +2,7 @@
 
 import re
 
-from unifreeze.view.blocks import Runs, competing
+from unifreeze.view.blocks import Run, Runs, competing
 from unifreeze.view.kinds import Kinds
 from unifreeze.view.node import Node
 from unifreeze.view.view import View, shared_chain
@@ -10,14 +10,16 @@ from unifreeze.view.view import View, shared_chain
 # The first of these that any layer answers to decides. The last two are everyday names inside
 # other modules too, so they count only at the top of the model or beside its blocks.
 _SURE = re.compile(
-    r"(?:\w+_)?(?:heads?|classifier)(?:_\w+)?|\w*[a-z]Head(?:_\d+)?|fc"
+    r"(?!conv_head)(?:\w+_)?(?:heads?|classifier)(?:_\w+)?|\w*[a-z]Head(?:_\d+)?|fc|cls|predictions"
     r"|(?:(?!pre_)\w+_)?logits(?:_\w+)?|unembed\w*|embed_out",
     re.IGNORECASE,
 )
 _LIKELY = re.compile(
-    r"(?:out|output|final)(?:_(?:layer|proj|projection|dense|linear))?|readout|score|qa_outputs",
+    r"(?:out|output|final)(?:_(?:layer|proj|projection|dense|linear))?|readout|score|qa_outputs"
+    r"|(?:fc|conv|proj|dense|linear)_(?:out|final)|conv_head",
     re.IGNORECASE,
 )
+_AFTER_FC = re.compile(r"fc_?\d+", re.IGNORECASE)
 _UNNAMED = re.compile(r"(?:dense|linear)(?:_?\d+)?", re.IGNORECASE)
 
 
@@ -42,4 +44,25 @@ def head_candidates(scope: Node, view: View, kinds: Kinds, runs: Runs) -> list[N
                 layers += named(child, names)
         return layers
 
-    return named(scope, _SURE) or named(scope, _LIKELY) or named(scope, _UNNAMED)
+    sure = named(scope, _SURE)
+    if sure and all(node.own.lower() == "fc" for node in sure):
+        # `fc` names hidden layers as well, so it does not outrank another candidate.
+        return sure + named(scope, _AFTER_FC) + named(scope, _LIKELY)
+    if likely := sure or named(scope, _LIKELY):
+        return likely
+    unnamed = named(scope, _UNNAMED)
+    return [] if len(unnamed) == 1 and _leads_into(unnamed[0], main, view, kinds) else unnamed
+
+
+def _leads_into(layer: Node, runs: list[Run], view: View, kinds: Kinds) -> bool:
+    """Whether `layer` gives the blocks' width and takes another, as an input projection does."""
+    weight = layer.child("weight")
+    if weight is None or weight.leaf is None or len(shape := view.leaf(weight).shape) != 2:
+        return False
+    ends = (n for run in runs if run.composite for n in run.blocks[-1].nodes)
+    inside = [leaf for node in ends for leaf in view.parameters(node)]
+    if any(kinds.of(leaf) == "conv" for leaf in inside):
+        return False  # The head may take their output flattened.
+    widths = {width for leaf in inside for width in view.leaf(leaf).shape[-2:]}
+    takes, gives = shape[::-1] if weight.own == "weight" else shape
+    return gives in widths and not any(takes == n * width for width in widths for n in (1, 2))

@@ -10,6 +10,9 @@ from unifreeze.view.stacks import Stacks, is_norm_name
 _EMBEDDING = re.compile(r"emb|^(?:wte|wpe|shared|tokens?)$", re.IGNORECASE)
 _PROJECTION = re.compile(r"unemb|(?:^|_)(?:out|proj|projection|dense|linear)$", re.IGNORECASE)
 _CONV = re.compile(r"conv", re.IGNORECASE)
+# Hand-written models put the layer's name on the array: `w1`, `wq`, `W_out`, `b1`, `b_out`.
+_LOOSE_WEIGHT = re.compile(r"w(?:_\w+|[0-9]+|[qkvo])", re.IGNORECASE)
+_LOOSE_BIAS = re.compile(r"b(?:_\w+|[0-9]+|[qkvo])|bias_\w+|\w+_bias")
 _ACTIVATION = re.compile(r"relu|^act", re.IGNORECASE)
 
 
@@ -26,19 +29,28 @@ class Kinds:
             return None
         if leaf.kind is not None and node is self._view.find(leaf.address):
             return leaf.kind
-        if node.own in WEIGHT_NAMES or node.own in BIAS_NAMES:
+        if node.own in WEIGHT_NAMES or node.own in BIAS_NAMES or _is_weight_norm(node):
             if node.parent not in self._guesses:
                 self._guesses[node.parent] = self._guess(node.parent)
             return self._guesses[node.parent]
         if node.own.endswith(("proj_weight", "proj_bias")):
             return "linear"
-        return "embedding" if _EMBEDDING.search(node.own) and self._rank(node) > 1 else None
+        if _EMBEDDING.search(node.own) and not _PROJECTION.search(node.own):
+            return "embedding" if self._rank(node) > 1 else None
+        return "linear" if _LOOSE_WEIGHT.fullmatch(node.own) and self._rank(node) == 2 else None
+
+    def matrices(self, node: Node) -> int:
+        """How many of the parameters under `node` are more than a bias or a scale."""
+        return sum(
+            self._rank(leaf) > 1 and leaf.name != "bias" and self.of(leaf) != "norm"
+            for leaf in self._view.parameters(node)
+        )
 
     def is_bias(self, node: Node) -> bool:
         if node.name == "bias":
             return self._view.leaf(node).nature is not Nature.SETTING
         # A table of position biases is no bias term: those are vectors.
-        named = node.own in BIAS_NAMES or node.own.endswith("_bias")
+        named = node.own in BIAS_NAMES or bool(_LOOSE_BIAS.fullmatch(node.own))
         return named and self._view.leaf(node).can_train and self._rank(node) <= 1
 
     def _guess(self, layer: Node) -> Kind | None:
@@ -46,6 +58,8 @@ class Kinds:
         if "embedding" in leaves or "embeddings" in leaves:
             return "embedding"
         weight = leaves.get("kernel") or leaves.get("w") or leaves.get("weight")
+        directions = (n for n in leaves.values() if n.own.endswith("_v") and _is_weight_norm(n))
+        weight = weight or next(directions, None)
         has_statistics = layer in self._with_statistics
         if weight is None:
             is_norm = (
@@ -68,12 +82,17 @@ class Kinds:
             table = weight.own == "weight" and bias is None and not _PROJECTION.search(layer.own)
             named = _EMBEDDING.search(layer.own) or layer.own.endswith("_bias")
             return "embedding" if table and named else "linear"
-        if _CONV.search(layer.own) or rank > 3:
+        if _CONV.search(layer.own):
             return "conv"
-        # Rank 3 is a 1-D convolution or an attention projection with an axis for its heads.
-        if bias is None or layer.own in ("out", "o"):
+        # The rest are convolutions, or attention projections with an axis for their heads.
+        if "einsum" in layer.own.lower() or (bias is not None and self._has_heads(bias)):
             return "linear"
-        return "linear" if self._rank(bias) == 2 and self._shape(bias)[-1] > 1 else "conv"
+        return "linear" if rank == 3 and (bias is None or layer.own in ("out", "o")) else "conv"
+
+    def _has_heads(self, bias: Node) -> bool:
+        """A convolution's bias can have spare axes too: (channels, 1, 1) or (1, 1, channels)."""
+        rank, shape = self._rank(bias), self._shape(bias)
+        return rank > 1 and shape[-1] > 1 and (rank == 2 or shape[-2] > 1)
 
     @functools.cached_property
     def _with_statistics(self) -> set[Node | None]:
@@ -86,3 +105,10 @@ class Kinds:
     def _rank(self, node: Node) -> int:
         """The rank within one layer."""
         return len(self._shape(node)) - (self._stacks.at(node) is not None)
+
+
+def _is_weight_norm(node: Node) -> bool:
+    """Whether it is one of `weight_g` and `weight_v`, the length and direction of one weight."""
+    if not node.own.endswith(("_g", "_v")) or node.parent is None or len(node.own) < 4:
+        return False
+    return all(node.own[:-1] + end in node.parent.children for end in "gv")

@@ -91,6 +91,12 @@ class Node:
                 self._families.setdefault(stem, {}).setdefault(count, []).append(node)
         return self._families
 
+    def bare_member(self, stem: str) -> "Node | None":
+        """The layer `x` beside `x_1`, where no framework has said that it is member 0."""
+        bare = self.children.get(stem)
+        beside = f"{stem}_1" in self.children and 0 not in self.families.get(stem, (0,))
+        return bare if beside and bare is not None and bare.children and bare.arrays else None
+
     def __str__(self) -> str:
         return dotted(self.path)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from unifreeze.view.node import Node
 from unifreeze.view.view import View
 
-_NORM_LAYER = re.compile(r"norm|(?:^|_)(?:ln|bn|gn)(?:$|_|[0-9])", re.IGNORECASE)
+NORM_LAYER = re.compile(r"norm|(?:^|_)(?:ln|bn|gn)(?:$|_|[0-9])", re.IGNORECASE)
 _NOT_A_MATRIX = re.compile(r"conv|^(?:query|key|value|q|k|v|qkv)$", re.IGNORECASE)
 
 
@@ -77,4 +77,4 @@ class Stacks:
 
 
 def is_norm_name(layer: Node | None) -> bool:
-    return layer is not None and bool(_NORM_LAYER.search(layer.own))
+    return layer is not None and bool(NORM_LAYER.search(layer.own))

@@ -31,6 +31,7 @@ def check_backend(model: Any, *, parameters: Collection[str], backend: str | Non
         model: A small model with at least two parameters. Include state and shared parameters if
             the container can hold them. It is not changed.
         parameters: The common paths that its trainable parameters should have, all of them.
+            A shared one is listed once, under its entry's path.
         backend: The name of the backend that should read them.
     """
     flat = flatten(model)
@@ -38,7 +39,8 @@ def check_backend(model: Any, *, parameters: Collection[str], backend: str | Non
     found = {view.path(i): i for i, x in enumerate(view.leaves) if x.nature is Nature.PARAMETER}
     _require(
         set(found) == set(parameters),
-        f"the parameters are {sorted(found)}, not {sorted(parameters)}; all paths: {paths(model)}",
+        f"the parameters are not those given. Missing: {sorted(set(parameters) - set(found))}; "
+        f"unexpected: {sorted(set(found) - set(parameters))}; all paths: {paths(model)}",
     )
     _require(len(found) > 1, "the checks need a model with at least two parameters")
     readers = {view.leaves[i].backend for i in found.values()}

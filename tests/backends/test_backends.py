@@ -219,3 +219,39 @@ assert not heavy & set(sys.modules), heavy & set(sys.modules)
     # With a platform that does not exist, touching any device raises.
     setup = "import os; os.environ['JAX_PLATFORMS'] = 'none'"
     subprocess.run([sys.executable, "-c", setup + script], check=True)
+
+
+@pytest.mark.usefixtures("own_registry")
+def test_a_backend_can_say_that_a_bare_name_is_number_zero():
+    unifreeze.register_backend(type("Counting", (Bags,), {"bare_is_first": True})())
+    model = Bag(dense=Bag(x=W), dense_1=Bag(x=W + 1))
+    assert unifreeze.paths(model) == ["dense_0.x", "dense_1.x"]
+
+
+def test_arrays_inside_an_object_that_is_no_pytree_get_a_warning():
+    class Adapter:
+        def __init__(self):
+            self.weights = [jnp.ones(2)]
+
+    with pytest.warns(UserWarning, match="'adapter' holds arrays, but its class Adapter"):
+        unifreeze.plan({"adapter": Adapter(), "w": jnp.ones(2)}, "")
+
+
+def test_another_librarys_variable_is_refused():
+    class Variable:
+        shape, dtype = (2,), "float32"
+
+    with pytest.raises(SpecError, match="'w' is no JAX or NumPy array"):
+        unifreeze.summary({"w": Variable()}, "")
+
+
+@pytest.mark.parametrize(
+    "statistics",
+    [
+        {"bn/~/mean_ema": {"average": np.ones(4), "hidden": np.ones(4), "counter": np.int32(0)}},
+        {"BatchNorm_0": {"mean": np.ones(4), "var": np.ones(4)}},
+    ],
+)
+def test_statistics_in_a_tuple_beside_the_parameters_are_state(statistics):
+    params = {"latent": {"mean": np.ones(3), "var": np.ones(3)}}
+    assert unifreeze.summary((params, statistics), "").trainable == 6

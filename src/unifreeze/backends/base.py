@@ -65,6 +65,9 @@ class Backend:
     layout: Literal["in_out", "out_in"] | None = None
     """How a linear layer's matrix is stored. Convolutions are HWIO or OIHW to match."""
 
+    bare_is_first: bool = False
+    """Whether repeats are named `x`, `x_1`, `x_2`, so that `x` is member 0 of the family."""
+
     def types(self) -> tuple[type, ...]:
         """The classes of the containers that it reads."""
         raise NotImplementedError
@@ -76,9 +79,6 @@ class Backend:
 
 class Framework(Backend):
     """A built-in backend. Third-party backends get these defaults."""
-
-    bare_is_first = False
-    """Whether repeats are named `x`, `x_1`, `x_2`."""
 
     filters_leaves = False
     """Whether numbers and PRNG keys are settings, with `None` for a gradient."""

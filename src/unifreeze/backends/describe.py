@@ -12,7 +12,9 @@ import numpy as np
 from unifreeze.backends.base import Backend, Keys
 from unifreeze.backends.registry import PYTREE, frameworks, traits
 from unifreeze.backends.walk import Found, Walk
-from unifreeze.view.leaf import Leaf, Nature, Path
+from unifreeze.errors import SpecError, warn
+from unifreeze.view.leaf import Leaf, Nature, Path, dotted
+from unifreeze.view.stacks import NORM_LAYER
 from unifreeze.view.view import View
 
 STATE_COLLECTIONS = frozenset(
@@ -30,7 +32,13 @@ def describe(walk: Walk, plain_backend: Backend | None) -> View:
     for found in walk.found:
         backend = found.backend or plain_backend or guessed[found.keys[:-2]]
         address, collection = addresses.of(found.keys)
-        shape, dtype, nature = _classify(found.value, traits(backend).filters_leaves)
+        filtered = traits(backend).filters_leaves
+        shape, dtype, nature = _classify(found.value, filtered, address)
+        if nature is Nature.SETTING and address and not filtered and _hides_arrays(found.value):
+            warn(
+                f"'{dotted(address)}' holds arrays, but its class {type(found.value).__name__} is "
+                "no pytree, so they cannot train. Register it as a pytree, or see register_backend."
+            )
         sibling = address[collection - 1] if collection else None
         name = address[-1] if address else ""
         state = found.state or sibling in STATE_COLLECTIONS or name.startswith(_STATE_NAMES)
@@ -51,7 +59,7 @@ def describe(walk: Walk, plain_backend: Backend | None) -> View:
                 collection,
                 home,
                 addresses.aliases(found.keys),
-                traits(backend).bare_is_first,
+                backend.bare_is_first,
             )
         )
     return View(_with_bare_statistics(leaves))
@@ -110,14 +118,31 @@ def _segments(key: Any) -> Path:
     return tuple(part.removeprefix("~") for part in _SEPARATORS.split(str(key)) if part != "~")
 
 
-def _classify(value: Any, filtered: bool) -> tuple[tuple[int, ...], Any, Nature]:
+def _classify(value: Any, filtered: bool, address: Path) -> tuple[tuple[int, ...], Any, Nature]:
     dtype = getattr(value, "dtype", None)
     if dtype is not None and isinstance(shape := getattr(value, "shape", None), tuple):
+        if not _is_dtype(dtype):
+            raise SpecError(
+                f"'{dotted(address)}' is no JAX or NumPy array (its class: {type(value).__name__}). "
+                "Pass the array that it holds, or see register_backend."
+            )
         return tuple(shape), dtype, _dtype_nature(dtype, filtered)
     if isinstance(value, (bool, int, float, complex)) and not filtered:
         dtype = jax.dtypes.canonicalize_dtype(np.dtype(type(value)))
         return (), dtype, _dtype_nature(dtype, filtered)
     return (), None, Nature.SETTING
+
+
+def _is_dtype(dtype: Any) -> bool:
+    """Keras names a dtype by a string, and PyTorch by a class that NumPy does not know."""
+    return isinstance(dtype, (np.dtype, type)) or hasattr(dtype, "type")
+
+
+def _hides_arrays(value: Any) -> bool:
+    held = [] if isinstance(value, type) else list(getattr(value, "__dict__", {}).values())
+    held += [x for part in held if type(part) is dict for x in part.values()]
+    held += [x for part in held if type(part) in (list, tuple) for x in part]
+    return any(isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.inexact) for x in held)
 
 
 @functools.cache
@@ -146,16 +171,23 @@ def _guess_frameworks(found: list[Found]) -> dict[Keys, Backend]:
 
 
 def _with_bare_statistics(leaves: list[Leaf]) -> tuple[Leaf, ...]:
-    """Mark `mean` and `var` beside a `scale` as state: a pure NNX state no longer says so."""
-    layers = {leaf.address[:-1] for leaf in leaves if leaf.address[-1:] == ("var",)}
-    if layers:
-        addresses = {leaf.address for leaf in leaves}
-        layers = {x for x in layers if (*x, "mean") in addresses and (*x, "scale") in addresses}
-        for i, leaf in enumerate(leaves):
-            if (
-                leaf.address[:-1] in layers
-                and leaf.address[-1] in ("mean", "var")
-                and leaf.can_train
-            ):
-                leaves[i] = leaf._replace(nature=Nature.STATE, home=leaf.address)
-    return tuple(leaves)
+    """Mark statistics as state where nothing else does: in a pure NNX state, or in a tuple."""
+    marked = {x.address[:-1] for x in leaves if x.address[-1:] in (("var",), ("hidden",))}
+    names: dict[Path, set[str]] = defaultdict(set)
+    for leaf in leaves if marked else ():
+        if leaf.address and leaf.address[:-1] in marked:
+            names[leaf.address[:-1]].add(leaf.address[-1])
+    state = {(*layer, name) for layer, own in names.items() for name in _statistics(layer, own)}
+    return tuple(
+        leaf._replace(nature=Nature.STATE, home=leaf.address)
+        if state and leaf.can_train and leaf.address in state
+        else leaf
+        for leaf in leaves
+    )
+
+
+def _statistics(layer: Path, names: set[str]) -> set[str]:
+    if names == {"average", "hidden", "counter"}:  # Haiku's moving average
+        return names
+    is_norm = "scale" in names or any(map(NORM_LAYER.search, layer[-1:]))
+    return {"mean", "var"} if is_norm and names >= {"mean", "var"} else set()

@@ -93,6 +93,7 @@ def test_segments_match_whole():
 
 @pytest.mark.parametrize("params", [*SPELLINGS.values(), STACKED], ids=[*SPELLINGS, "stacked"])
 @pytest.mark.parametrize("name", ["blocks", "@blocks"])
+@pytest.mark.filterwarnings("ignore:.*selects nothing")
 def test_brackets_pick_what_python_picks(params, name):
     bounds = [None, 0, 1, 5, 12, -1, -5, -12]
     cases = list(itertools.product(bounds, bounds, [None, 2, 5, -1, -3]))
@@ -144,6 +145,7 @@ def test_the_full_path_is_tried_before_shared_segments_are_left_out():
     assert trained(params, "train head.bias") == {"net.head.bias"}
 
 
+@pytest.mark.filterwarnings("ignore:.*does nothing")
 def test_the_last_rule_wins_and_the_first_sets_the_default():
     params = {name: np.ones(1) for name in "xyz"}
     for spec, expected in {
@@ -168,6 +170,7 @@ def test_a_dict_has_no_order():
             unifreeze.plan(params, spec)
 
 
+@pytest.mark.filterwarnings("ignore:.*(does|selects) nothing")
 def test_overlapping_slices_resolve_element_by_element():
     rng = random.Random(1)
     for _ in range(60):

@@ -80,6 +80,7 @@ def test_braces_inside_a_name_are_spelt_out():
         ({"a": "freeze"}, "the label 'frozen'"),
         ({"a": True}, "Spec.from_mask"),
         ({"train a": "train"}, "Only selectors go here"),
+        ("train a[0-3]", "A range is a Python slice"),
         (None, "a spec is a string"),
         (b"train a", "a spec is a string"),
     ],

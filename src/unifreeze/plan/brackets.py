@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 
 from unifreeze.plan.cursor import Cursor, Place, Refusal
 from unifreeze.plan.indexing import OutOfRange, axis_runs, pick
-from unifreeze.spec.syntax import Bound, Index
+from unifreeze.spec.syntax import Bound, Index, Slice
 from unifreeze.view.blocks import Block, stack_blocks
 from unifreeze.view.node import Node, holding_parameters
 from unifreeze.view.outline import Outline
@@ -88,6 +88,8 @@ class Brackets:
                 "a kind has no numbered members",
                 "Count with @blocks[...] or a family's name, or slice arrays with .weight[...].",
             )
+        if cursor.stem is not None and node.bare_member(cursor.stem):
+            _refuse_skipping_bare(node, cursor.stem, index)
         if members := self.members(cursor):
             return members.picked(cursor, index)
         if node.leaf is not None:
@@ -132,3 +134,17 @@ class Brackets:
             raise Refusal(index, problem, described) from None
         void = cursor.void or not all(runs for _, runs in cuts)
         return cursor._replace(cuts=(*cursor.cuts, *cuts), void=void)
+
+
+def _refuse_skipping_bare(parent: Node, stem: str, index: Index) -> None:
+    """`dense[:2]` means `dense` and `dense_1` to a Keras user, and only `dense_1` to others."""
+    item = index.items[0]
+    start = item.start if isinstance(item, Slice) else item
+    if start in (None, Bound(0)):
+        name = parent.children[stem]
+        raise Refusal(
+            index,
+            f"'{name}' has no number, so it is unclear whether {index} counts it",
+            f"Write '{name}' for that layer and '{name}[1:]' for the numbered ones, or pass "
+            "backend='haiku' if the bare name is always number 0.",
+        )

@@ -6,16 +6,19 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from unifreeze.errors import SpecError
+from unifreeze.plan import slips
 from unifreeze.plan.complaints import Complaints
 from unifreeze.plan.cursor import Cursor, Cuts, Place
 from unifreeze.plan.declared import declared_outline
 from unifreeze.plan.select import Matcher
 from unifreeze.spec.rules import Rules
-from unifreeze.spec.syntax import FROZEN, Definition, Name, Role, Rule, Selector
+from unifreeze.spec.syntax import EVERYTHING, FROZEN, Definition, Name, Role, Rule, Selector
 from unifreeze.view.blocks import competing
 from unifreeze.view.leaf import Nature
 from unifreeze.view.node import Node
 from unifreeze.view.view import View
+
+_MOST_NOTES = 20
 
 
 class Claim(NamedTuple):
@@ -36,7 +39,8 @@ class Claims:
         """Leaves that a rule would have taken but for its `except`."""
         self.named: set[Node] = set()
         """Leaves in siblings of `params` that a selector names."""
-        self.notes: list[str] = []
+        self.notes = list(slips.in_text(rules))
+        self._taken: dict[int, list[Node]] = {}
         self._view = view
         self._keep_overruled = rules.unordered
         self._complaints = Complaints(Matcher(self.outline, rules.definitions))
@@ -46,6 +50,8 @@ class Claims:
         for i, rule in enumerate(rules.rules):
             self._add(i, rule, implicit=rules.unordered and i == 0)
         self._complaints.raise_any()
+        self.notes += self._overruled(rules.rules)
+        del self.notes[_MOST_NOTES:]
 
     def _add(self, i: int, rule: Rule, implicit: bool) -> None:
         hits = [
@@ -59,11 +65,15 @@ class Claims:
         if rule.decay is not None and hits and not any(hit.place for hit in hits):
             hits = list(self._placed(hits, rule))
         self.spared.update(hit.node for hit in hits if hit.node in excepted)
+        selected = bool(hits)
         hits = [
             hit
             for hit in hits
             if not any(set(cuts) <= set(hit.cuts) for cuts in excepted.get(hit.node, ()))
         ]
+        if selected and not hits and rule.selection.selectors != EVERYTHING.selectors:
+            self.notes.append(f"'{rule}' does nothing: its 'except' takes away all it selects.")
+        self._taken[i] = [hit.node for hit in hits]
         last: dict[object, int] = {}
         for run, position in filter(None, (hit.place for hit in hits)):
             last[run] = max(position, last.get(run, 0))
@@ -77,8 +87,24 @@ class Claims:
                 self.on[hit.node].clear()
             self.on[hit.node].append(claim)
 
+    def _overruled(self, rules: tuple[Rule, ...]) -> Iterator[str]:
+        """Rules written for a language in which the first or the narrowest match wins."""
+        standing = {claim.rule for claims in self.on.values() for claim in claims}
+        for i, nodes in self._taken.items():
+            rule = rules[i]
+            if i in standing or rule.selection == EVERYTHING:
+                continue
+            winners = (rules[j] for j in sorted({self.on[node][0].rule for node in nodes}))
+            other = next((w for w in winners if replace(w, selection=rule.selection) != rule), None)
+            if other is not None:
+                yield (
+                    f"'{rule}' does nothing: the last rule that matches wins, and '{other}' comes "
+                    "after it. Put the general rule first and the exception last."
+                )
+
     def _hits(self, selector: Selector, trains: bool) -> list[Cursor]:
         hits = self._complaints.leaves(selector)
+        self.notes += slips.shallow_star(self._complaints.matcher, selector, len(hits))
         self.named.update(hit.node for hit in hits if hit.named)
         if trains and hits and not any(map(self._can_train, hits)):
             leaf = self._view.leaf(hits[0].node)

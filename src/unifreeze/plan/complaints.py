@@ -7,7 +7,7 @@ from dataclasses import replace
 from unifreeze.errors import SpecError
 from unifreeze.plan.cursor import Cursor, NoMatch, Refusal
 from unifreeze.plan.select import Matcher
-from unifreeze.spec.syntax import Bound, Deep, Index, Name, Role, Selector, Span, Step
+from unifreeze.spec.syntax import Bound, Deep, Index, Name, Regex, Role, Selector, Span, Step
 from unifreeze.view.leaf import Nature
 from unifreeze.view.node import Node, number
 
@@ -56,6 +56,11 @@ class Complaints:
             return "The tree has no leaves."
         if isinstance(failure.step, Role):
             return "No leaf there is of that kind; unifreeze.summary shows each leaf's kind."
+        if isinstance(failure.step, Regex):
+            return (
+                f"It must match a whole path, such as '{view.path(view.ordered[-1])}'; put '.*' "
+                "around a part of one. unifreeze.paths lists them."
+            )
         under = failure.under
         names = self._names(under)
         if len(under) == 1 and not under[0].children:

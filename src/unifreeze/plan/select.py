@@ -149,9 +149,13 @@ class Matcher:
     def _regex(self, cursor: Cursor, regex: Regex) -> list[Cursor]:
         pattern, skip = re.compile(regex.pattern), len(cursor.node.path)
         spelt = regex.pattern.lstrip("^").replace("\\", "")
+        words = set(re.findall(r"(?<![\w\\])\w+", regex.pattern))
         found = []
         for node in cursor.node.leaves():
             path = node.path[skip:]
+            # `.*(kernel|bias)` would otherwise match the biases alone.
+            if path and node.own in words and node.name not in words:
+                path = (*path[:-1], node.own)
             if pattern.fullmatch(".".join(path)):
                 collection = ".".join(path[: self._view.leaf(node).collection - skip])
                 found.append(cursor.to(node)._replace(named=spelt.startswith(collection)))

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import Tracer
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, auto_axes
 
 Runs = tuple[tuple[int, int], ...]
@@ -100,9 +101,10 @@ class Region:
         if sharding := self._awkward_sharding(array) or self._shared_sharding(array, joined):
             return _automatically(Region.add, sharding, self, array, joined)
         axis, *others = list(self.cut_axes)
-        if others or len(self.boxes) > 1:
+        box, *more = list(self.boxes)
+        if others or more:
             return self.put(array, self.take(array) + joined)
-        runs = self.boxes[0][axis]
+        runs = box[axis]
         where = (slice(None),) * axis + (slice(*runs[0]) if len(runs) == 1 else positions(runs),)
         return (
             jnp.asarray(array).at[where].add(joined, indices_are_sorted=True, unique_indices=True)
@@ -110,9 +112,9 @@ class Region:
 
     def _awkward_sharding(self, array: Any) -> NamedSharding | None:
         """The sharding of `array`, if JAX would lose it, or refuse to follow it through a cut."""
-        if isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer):
-            placed = isinstance(array.sharding, NamedSharding)
-            return array.sharding if placed and not array.is_fully_replicated else None
+        if isinstance(array, jax.Array) and not isinstance(array, Tracer):
+            placed = None if array.is_fully_replicated else array.sharding
+            return placed if isinstance(placed, NamedSharding) else None
         sharding = jax.typeof(array).sharding
         sharded = {axis for axis, names in enumerate(sharding.spec) if names is not None}
         contiguous = len(self.boxes) == 1 and all(len(runs) == 1 for runs in self.boxes[0])

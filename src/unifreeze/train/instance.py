@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax.core import Tracer
 
 from unifreeze.errors import SpecError
 
@@ -15,8 +16,8 @@ def on_own_tree(name: str, inner: optax.GradientTransformationExtraArgs, start: 
     Its `update` takes the user's extra arguments for each instance as `extras`, and the `step`.
     """
 
-    def init(trees: dict[str, Any]) -> Any:
-        return inner.init(trees[name])
+    def init(params: Any) -> Any:
+        return inner.init(params[name])
 
     def check(state: Any, grads: Any) -> None:
         if _shapes(state) != _shapes(jax.eval_shape(inner.init, grads)):
@@ -26,7 +27,7 @@ def on_own_tree(name: str, inner: optax.GradientTransformationExtraArgs, start: 
             )
 
     def update(
-        updates: Any, state: Any, params: Any = None, *, step: Any, extras: Any
+        updates: Any, state: Any, params: Any = None, *, step: Any = None, extras: Any = None
     ) -> tuple[Any, Any]:
         grads, values = updates[name], None if params is None else params[name]
 
@@ -49,7 +50,7 @@ def on_own_tree(name: str, inner: optax.GradientTransformationExtraArgs, start: 
 
 def _when(started: Any, run: Any, state: Any, grads: Any) -> tuple[Any, Any]:
     """`run(state)` once `started`. Until then the state stays fresh and the updates are zero."""
-    if not isinstance(started, jax.core.Tracer):
+    if not isinstance(started, Tracer):
         return run(state) if started else (jax.tree.map(jnp.zeros_like, grads), state)
 
     def wait(state: Any) -> tuple[Any, Any]:

@@ -39,7 +39,12 @@ def apply_updates(params: Any, updates: Any) -> Any:
 
 @jax.custom_jvp
 def _moved(value: Any, update: Any) -> Any:
-    return jnp.where(update == 0, value, _sum(value, update))
+    total = _sum(value, update)
+    if value.dtype != jnp.bfloat16:
+        return jnp.where(update == 0, value, total)
+    # XLA may select bfloat16 by way of float32, which loses a NaN's payload.
+    bits = jnp.where(update == 0, value.view(jnp.uint16), total.view(jnp.uint16))
+    return bits.view(value.dtype)
 
 
 @_moved.defjvp

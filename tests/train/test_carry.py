@@ -362,6 +362,7 @@ def test_sharding_and_dtype_are_the_new_states(axis_type):
         (None, "train a", r"the spec has the parts \['train'\]"),
         ("train a", "train b", "has 'a', which the spec does not put there"),
         ("train table[:2]", "train table[:3]", r"shape \(2, 4\) for 'table\[0:3\]', not \(3, 4\)"),
+        ("train table[:2]", "train table[-2:]", "made for other slices"),
         ("train table[:2]", None, r"shape \(2, 4\) for 'table'"),
         ("train a; train b from 5", None, "it has the parts"),
     ],

@@ -295,6 +295,9 @@ def test_partitioned_boxes_with_adafactor():
         ("train rows[-1:]", "train rows[-2:]"),
         ("train rows[-2:]", "train rows[-1:]"),
         ("train rows[-2:]", "train rows[-3:]"),
+        ("train rows[:2]", "train rows[-2:]"),
+        ("train rows[:2], head[-2:]", "train rows[3:5], head[:2]"),
+        ("train rows[0]; train rows[1] from 1", "train rows[1]; train rows[0] from 1"),
         ("train head", "train head, body"),
         ("train head, body", "train head"),
         ("train head", "train body"),
@@ -306,6 +309,16 @@ def test_the_state_of_another_spec_is_refused(old, new):
     state = jax.eval_shape(unifreeze.optimizer(params, old, optax.adam(0.1)).init, params)
     with pytest.raises(unifreeze.SpecError, match="carry_state"):
         jax.eval_shape(unifreeze.optimizer(params, new, optax.adam(0.1)).update, params, state)
+
+
+def test_another_spelling_of_the_same_slices_takes_the_state():
+    params = noise(SHAPES)
+    old, new = (
+        unifreeze.optimizer(params, spec, optax.adam(0.1))
+        for spec in ("train rows[-2:]", "train rows[5]; train rows[6] lr 0.5")
+    )
+    state = jax.eval_shape(old.init, params)
+    assert jax.eval_shape(new.update, params, state)[1] == state
 
 
 def test_an_optimizers_own_error_is_not_disguised():

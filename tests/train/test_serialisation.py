@@ -81,6 +81,17 @@ def test_a_state_without_stages_beside_leaves_that_never_train(through, tmp_path
     assert_same_bits(through(state, like, tmp_path / "state"), state)
 
 
+@pytest.mark.parametrize("through", [through_orbax, through_flax])
+def test_a_checkpoint_of_other_slices_is_refused(through, tmp_path):
+    params = noise(SHAPES)
+    first, last = (
+        unifreeze.optimizer(params, spec, optax.adam(0.1)).init(params)
+        for spec in ("train @blocks[:2]", "train @blocks[-2:]")
+    )
+    with pytest.raises(ValueError, match="slices"):
+        through(first, last, tmp_path / "state")
+
+
 @pytest.mark.parametrize("suffix", ["msgpack", "eqx"])
 def test_a_checkpoint_of_release_0_1_opens_and_goes_on(suffix):
     """Flax's format pins the names in the state, and Equinox's their order. Never rewrite them."""

@@ -53,8 +53,8 @@ def test_each_stage_starts_fresh_and_the_others_go_on(clip):
     before = optax.clip_by_global_norm(clip) if clip < np.inf else None
     ours, state = train(unifreeze.optimizer(params, SPEC, adamw(), before=before), params, grads)
     assert_close(ours, by_hand(params, grads, clip=clip))
-    counts = {name: int(s.inner_state[0].count) for name, s in state.inner_states.items()}
-    assert counts == {"train": 5, "train from 2": 3, "train from 4": 1}
+    for name, count in {"train": 5, "train from 2": 3, "train from 4": 1}.items():
+        assert state.inner_states[name].inner_state[0].count == count
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(state))
 
 

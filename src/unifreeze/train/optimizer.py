@@ -15,7 +15,7 @@ from unifreeze.plan.region import Region
 from unifreeze.train.bound import Bound
 from unifreeze.train.boxes import has_boxes, tolerating_boxes
 from unifreeze.train.instance import on_own_tree
-from unifreeze.train.parts import Instance, instances
+from unifreeze.train.parts import Instance, instances, is_slice_mark, slice_marks
 from unifreeze.train.transforms import Transform, by_group, checked
 from unifreeze.view.leaf import Leaf
 
@@ -50,8 +50,9 @@ def optimizer(
     boxed = has_boxes(params)
 
     def adapted(transform: Any) -> optax.GradientTransformationExtraArgs:
+        init, update = transform.init, transform.update
         if isinstance(transform, optax.MultiSteps):
-            transform = optax.GradientTransformationExtraArgs(transform.init, transform.update)
+            transform = optax.GradientTransformationExtraArgs(init, update)
         transform = optax.with_extra_args_support(transform)
         return tolerating_boxes(transform) if boxed else transform
 
@@ -73,8 +74,9 @@ class _Optimizer:
     ) -> None:
         self._plan, self._inner, self._before = plan, inner, before
         self._staged = before is not None or any(instance.start for instance in inner)
+        self._marks = slice_marks(plan)
         # Labelling whole trees, and not leaves, keeps the cost linear in the number of leaves.
-        self._multi = optax.multi_transform(
+        self._multi: Any = optax.multi_transform(
             {str(i): on_own_tree(str(i), transform, i.start) for i, transform in inner.items()},
             {str(instance): str(instance) for instance in inner},
         )
@@ -82,10 +84,12 @@ class _Optimizer:
     def init(self, params: Any) -> Any:
         # `optax.tree_map_params` finds the parameters in a state by passing a placeholder.
         model = None if _is_placeholder(params) else Bound(params, self._plan)
+        states: Any
         if model is None:
             states = {str(i): optax.MaskedState(tx.init(params)) for i, tx in self._inner.items()}
         else:
             states = self._multi.init(model.by_instance()).inner_states
+        states |= self._marks
         if not self._staged:
             return optax.MultiTransformState(states)
         before = optax.EmptyState()
@@ -97,7 +101,7 @@ class _Optimizer:
         self._check(state)
         grads = Bound(updates, self._plan)
         model = None if params is None else Bound(params, self._plan)
-        step, before = (state.step, state.before) if self._staged else (None, None)
+        step, before = (state.step, state.before) if self._staged else (0, ())
         if self._before is not None:
             changed, before = self._before.update(
                 grads.live(step),
@@ -115,9 +119,10 @@ class _Optimizer:
                 str(i): self._extras(extra, model, lambda b, i=i: b.regions(i)) for i in self._inner
             },
         )
-        if self._staged:
-            inner = StagedState(optax.safe_increment(step), before, inner.inner_states)
-        return self._assemble(grads, moves), inner
+        updates, states = self._assemble(grads, moves), inner.inner_states | self._marks
+        if not self._staged:
+            return updates, optax.MultiTransformState(states)
+        return updates, StagedState(optax.safe_increment(step), before, states)
 
     def _extras(
         self,
@@ -163,11 +168,17 @@ class _Optimizer:
 
     def _check(self, state: Any) -> None:
         names, found = sorted(map(str, self._inner)), getattr(state, "inner_states", None)
-        if found is None or sorted(found) != names or hasattr(state, "step") != self._staged:
-            raise SpecError(
-                f"this is not the state of an optimizer for {str(self._plan.rules)!r}, which has "
-                f"the parts {names}. After changing a spec, convert the state with carry_state."
-            )
+        parts = None if found is None else sorted(key for key in found if not is_slice_mark(key))
+        if parts != names or hasattr(state, "step") != self._staged:
+            problem = f"which has the parts {names}"
+        elif set(filter(is_slice_mark, state.inner_states)) != set(self._marks):
+            problem = "but of one for other slices of the arrays"
+        else:
+            return
+        raise SpecError(
+            f"this is not the state of an optimizer for {str(self._plan.rules)!r}, {problem}. "
+            "After changing a spec, convert the state with carry_state."
+        )
 
 
 def _is_placeholder(params: Any) -> bool:

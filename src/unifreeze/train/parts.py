@@ -1,6 +1,8 @@
 """What each optimizer instance owns, and the model's own tree with only that in it."""
 
 import functools
+import hashlib
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -62,6 +64,29 @@ def instances(plan: Plan) -> dict[Instance, dict[int, Part]]:
         }
         for instance in sorted(owned)
     }
+
+
+def slice_marks(plan: Plan) -> dict[str, optax.MaskedState]:
+    """An empty entry for `inner_states`, whose key says where the slices are, if there are any.
+
+    Shapes alone cannot tell a stack's first two layers from its last two. The key is in users'
+    checkpoints, so the text that is hashed must never change. It leaves out the axes that are not
+    cut, which are shorter in a shard.
+    """
+    lines = sorted(
+        f"{instance} {'.'.join(plan.view.leaves[i].address)} {axis} {n} {start} {stop}"
+        for instance, parts in instances(plan).items()
+        for i, part in parts.items()
+        for axis in part.region.cut_axes
+        for n, box in enumerate(part.region.boxes)
+        for start, stop in box[axis]
+    )
+    digest = hashlib.sha256("\n".join(lines).encode()).hexdigest()[:12]
+    return {f"slices {digest}": optax.MaskedState(optax.EmptyState())} if lines else {}
+
+
+def is_slice_mark(key: object) -> bool:
+    return re.fullmatch(r"slices [0-9a-f]{12}", str(key)) is not None
 
 
 class Skeleton:

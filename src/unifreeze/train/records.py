@@ -16,7 +16,7 @@ from unifreeze.errors import SpecError
 from unifreeze.plan.compiled import SpecLike, bind
 from unifreeze.plan.region import Region
 from unifreeze.train.optimizer import StagedState
-from unifreeze.train.parts import instances
+from unifreeze.train.parts import instances, is_slice_mark, slice_marks
 from unifreeze.view.leaf import Path, dotted
 
 UNNAMED = "state"
@@ -70,6 +70,7 @@ class Records:
         whole = {i: Region.all(leaf.shape) for i, leaf in enumerate(flat.view.leaves)}
         self.trained: Regions = {i: whole[i] for i in whole if flat.view.leaves[i].can_train}
         self._unseen: dict[str, Scope] | None = None
+        self._marks = slice_marks(plan)
         if spec is not None:
             self.trained = {i: r for i, r in enumerate(plan.trained) if r is not None}
             self._unseen = {
@@ -104,11 +105,12 @@ class Records:
     def _read_parts(self, node: Any, record: Record, seen: Counter[str]) -> Callable[[], Any]:
         """The state of several optimizers side by side: ours, or any `optax.multi_transform`."""
         outer, fields = record.scope, {}
-        scopes = {
-            key: outer._replace(name=f"{outer.name} {key}".strip()) for key in node.inner_states
-        }
+        marks = {key: state for key, state in node.inner_states.items() if is_slice_mark(key)}
+        states = {key: state for key, state in node.inner_states.items() if key not in marks}
+        scopes = {key: outer._replace(name=f"{outer.name} {key}".strip()) for key in states}
+        expected = set()
         if self._unseen is not None and set(self._unseen) == set(scopes):
-            scopes, self._unseen = self._unseen, None
+            scopes, self._unseen, expected = self._unseen, None, set(self._marks)
         elif isinstance(node, StagedState):
             raise self._wrong(f"it has the parts {sorted(scopes)}, and the spec does not")
 
@@ -122,10 +124,12 @@ class Records:
             fields["step"] = lambda: counter.rebuild([step.value])
             fields["before"] = read(node.before, Scope("before", self.trained), seen)
         branches = {key: seen.copy() for key in scopes}
-        parts = {key: read(s, scopes[key], branches[key]) for key, s in node.inner_states.items()}
+        parts = {key: read(s, scopes[key], branches[key]) for key, s in states.items()}
+        if set(marks) != expected:
+            raise self._wrong("it was made for other slices of the arrays")
         for branch in branches.values():
             seen |= branch
-        fields["inner_states"] = lambda: {key: part() for key, part in parts.items()}
+        fields["inner_states"] = lambda: {key: part() for key, part in parts.items()} | marks
         return lambda: node._replace(**{name: make() for name, make in fields.items()})
 
     def _note(self, flat: Flat, cells: list[Cell], record: Record, at: Keys) -> bool:

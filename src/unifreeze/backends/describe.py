@@ -123,8 +123,8 @@ def _classify(value: Any, filtered: bool, address: Path) -> tuple[tuple[int, ...
     if dtype is not None and isinstance(shape := getattr(value, "shape", None), tuple):
         if not _is_dtype(dtype):
             raise SpecError(
-                f"'{dotted(address)}' is no JAX or NumPy array (its class: {type(value).__name__}). "
-                "Pass the array that it holds, or see register_backend."
+                f"'{dotted(address)}' is no JAX or NumPy array, but of class "
+                f"{type(value).__name__}. Pass the array that it holds, or see register_backend."
             )
         return tuple(shape), dtype, _dtype_nature(dtype, filtered)
     if isinstance(value, (bool, int, float, complex)) and not filtered:

@@ -7,7 +7,7 @@ from typing import Any
 import equinox as eqx
 import jax
 
-from unifreeze.backends.norms.marks import MARK, Decide, choose, expecting_hold, is_free
+from unifreeze.backends.norms.marks import MARK, Decide, choose, held_class, is_free
 from unifreeze.errors import SpecError
 from unifreeze.view.leaf import Path, dotted
 
@@ -29,21 +29,6 @@ class _Held(eqx.nn.BatchNorm):
         return output, state
 
 
-@functools.cache
-def _held_class(original: Any) -> type:
-    """`original` with `_Held` just above `BatchNorm`, where its `super()` will find it."""
-    bases: Any = (_Held,) if original is eqx.nn.BatchNorm else (original, _Held)
-
-    class Held(*bases):
-        unheld = original
-
-        def __call__(self, *args: Any, **kwargs: Any) -> Any:
-            with expecting_hold(f"a {original.__name__}"):
-                return super().__call__(*args, **kwargs)
-
-    return Held
-
-
 def claims(node: Any) -> bool:
     return isinstance(node, eqx.nn.BatchNorm)
 
@@ -57,7 +42,7 @@ def mark(layer: Any, keys: Path, decide: Decide) -> Any:
     layer, verdict = unmark(layer), decide(keys)
     if is_free(verdict):
         return layer
-    return _instance(_held_class(type(layer)), {**vars(layer), MARK: verdict})
+    return _instance(held_class(type(layer), _Held), {**vars(layer), MARK: verdict})
 
 
 def unmark(layer: Any) -> Any:

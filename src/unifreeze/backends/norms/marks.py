@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -65,6 +66,21 @@ def expecting_hold(name: str) -> Iterator[None]:
     yield
     if _holds.get() == before:
         warn_unknown(name)
+
+
+@functools.cache
+def held_class(original: Any, holding: Any) -> type:
+    """`original` with `holding` just above the framework's BatchNorm, where `super()` finds it."""
+    bases: Any = (holding,) if issubclass(holding, original) else (original, holding)
+
+    class Held(*bases):
+        unheld = original
+
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            with expecting_hold(f"a {original.__name__}"):
+                return super().__call__(*args, **kwargs)
+
+    return Held
 
 
 def warn_unknown(name: str) -> None:

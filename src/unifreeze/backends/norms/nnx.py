@@ -17,7 +17,7 @@ from unifreeze.backends.norms.marks import (
     Always,
     Decide,
     choose,
-    expecting_hold,
+    held_class,
     is_free,
 )
 from unifreeze.errors import SpecError
@@ -37,21 +37,6 @@ class _Held(nnx.BatchNorm):
 
         mark = getattr(self, MARK)[...] if hasattr(self, MARK) else HELD
         return choose(mark, lambda: call(True), asked)
-
-
-@functools.cache
-def _held_class(original: Any) -> type:
-    """`original` with `_Held` just above `nnx.BatchNorm`, where its `super()` will find it."""
-    bases: Any = (_Held,) if original is nnx.BatchNorm else (original, _Held)
-
-    class Held(*bases):
-        unheld = original
-
-        def __call__(self, *args: Any, **kwargs: Any) -> Any:
-            with expecting_hold(f"a {original.__name__}"):
-                return super().__call__(*args, **kwargs)
-
-    return Held
 
 
 def claims(node: Any) -> bool:
@@ -76,7 +61,7 @@ def mark(model: Any, keys: Path, decide: Decide) -> Any:
             if not isinstance(verdict, Always):
                 # As a parameter it is scanned along the same axis as the layer's own.
                 setattr(layer, MARK, nnx.Param(jnp.asarray(verdict)))
-            object.__setattr__(layer, "__class__", _held_class(type(layer)))
+            object.__setattr__(layer, "__class__", held_class(type(layer), _Held))
     return model
 
 

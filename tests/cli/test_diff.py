@@ -8,7 +8,7 @@ from safetensors.numpy import save_file
 
 import unifreeze
 from unifreeze.cli import compare
-from unifreeze.weights.files import Stored
+from unifreeze.weights.stored import Stored
 
 A, B = "a.safetensors", "b.safetensors"
 

@@ -1,3 +1,4 @@
+import itertools
 import random
 
 import jax
@@ -60,6 +61,20 @@ def test_a_group_that_holds_nothing_can_be_kept():
     assert unifreeze.labels(params, text) == {"a": "train", "b": "frozen"}
 
 
+@pytest.mark.parametrize("depths", [(2, 2, 2), (1, 1, 1), (1, 3, 1)])
+def test_blocks_whose_names_hold_a_stage_and_a_position(depths):
+    """`layer2_1` is in two families: `layer2`, and `layer` by its stage."""
+    names = [f"layer{i + 1}_{j}" for i, depth in enumerate(depths) for j in range(depth)]
+    params = {name: {"conv": {"kernel": np.ones((3, 3, 2, 2))}} for name in ["stem", *names]}
+    for bits in itertools.product([False, True], repeat=len(names)):
+        mask = dict(zip(params, (False, *bits), strict=True))
+        spec = Spec.from_mask(params, mask)
+        found = unifreeze.mask(params, spec)
+        assert {name: found[name]["conv"]["kernel"] for name in params} == mask
+        assert len(spec.rules) == 1, spec
+
+
+@pytest.mark.filterwarnings("ignore:.*does nothing")
 def test_random_recipes_keep_every_elements_group_rate_and_stage():
     def effect(spec):
         found = []

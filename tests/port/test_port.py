@@ -112,7 +112,8 @@ class TestEqualShapes:
             ({"left": "b", "right": "b"}, "Check 'rename'"),
             ({"left": "b[:9]"}, r"\[:9\] is not among the 8 outputs"),
             ({"left": "b[:4]", "right": "b[2:]"}, "and to another"),
-            ({"left": None}, "rename is a dict"),
+            ({"left": None}, "maps a path to a path"),
+            ({"left": ["b[:4]", "c"]}, "one path and no list"),
             ("left", "rename is a dict"),
         ],
     )
@@ -125,6 +126,19 @@ def test_a_rename_overrules_equal_names():
     model = mlp(["first", "left", "right", "last"])
     swapped = {"left": "right", "right": "left"}
     assert str(port("train left", model, model, rename=swapped)) == "train right"
+
+
+def test_a_rename_means_what_it_means_to_transfer():
+    """A list for an array that only the source ties, and numbers in the source's spelling."""
+    source = {f"b_{i}": {"x": dense(2, 2), "y": dense(2, 2)} for i in range(2)}
+    target = {"h": [{"p": dense(2, 2), "q": dense(2, 2)} for _ in range(2)]}
+    source["embed"] = {"embedding": np.ones((6, 2))}
+    target |= {"tok": {"embedding": np.ones((6, 2))}, "out": {"kernel": np.ones((2, 6))}}
+    rename = {"b_*.x": "h_*.q", "b_*.y": "h_*.p", "embed": ["tok", "out"]}
+    assert not unifreeze.transfer(source, target, rename=rename)[1].unused
+    ported = port("train b_1.x, embed.weight[-2:]", source, target, rename=rename)
+    expected = "train h[1].q, tok.weight[-2:], out.weight[:, -2:]"
+    assert unifreeze.plan(target, ported).trained == unifreeze.plan(target, expected).trained
 
 
 def test_unnamed_attention_against_a_fused_one():
@@ -164,8 +178,18 @@ def test_the_layout_of_a_square_matrix_comes_from_the_backend():
     target = {"a": dense(4, 4, "torch"), "b": dense(4, 2, "torch")}
     assert str(port(spec, source, target)) == "train a.weight[:, 0]"
     assert str(port(spec, source, source)) == spec
-    with pytest.raises(SpecError, match="nothing says which axes"):
+    with pytest.raises(SpecError, match=r"either way round.*layouts="):
         port(spec, source, target, backend="pytree")
+
+
+def test_layouts_say_where_a_slice_goes():
+    source, target = {"c_proj": dense(4, 4, "torch")}, {"c_proj": dense(4, 4)}
+    spec = "train c_proj.weight[:2]"
+    with pytest.raises(SpecError, match=r"GPT-2.*layouts="):
+        port(spec, source, target)
+    assert str(port(spec, source, target, layouts={"c_proj": "same"})) == spec
+    ported = port(spec, source, target, layouts={"c_proj": "transposed"})
+    assert str(ported) == "train weight[:, :2]"
 
 
 def test_a_stack_on_another_axis():

@@ -61,6 +61,11 @@ def noise(*shape, seed=0):
     return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
 
 
+def noisy(make):
+    """What `make` returns, with values that need no initialiser to be compiled."""
+    return jax.tree.map(lambda x: noise(*x.shape), jax.eval_shape(make))
+
+
 def close(actual, expected):
     np.testing.assert_allclose(actual, expected, atol=2e-5)
 
@@ -124,20 +129,25 @@ def transposed_convolutions(inputs, outputs):
     net = hk.transform(
         lambda x: hk.Conv2DTranspose(outputs, 3, 2, padding="VALID", name="layer")(x)
     )
-    found["haiku"] = (net.init(KEY, x), lambda p, x: net.apply(p, None, x), "conv_transpose")
+    found["haiku"] = (
+        noisy(lambda: net.init(KEY, x)),
+        jax.jit(lambda p, x: net.apply(p, None, x)),
+        "conv_transpose",
+    )
     found["equinox"] = (
-        {"layer": eqx.nn.ConvTranspose2d(inputs, outputs, 3, 2, key=KEY)},
-        lambda p, x: p["layer"](x[0].transpose(2, 0, 1)).transpose(1, 2, 0)[None],
+        {"layer": noisy(lambda: eqx.nn.ConvTranspose2d(inputs, outputs, 3, 2, key=KEY))},
+        jax.jit(lambda p, x: p["layer"](x[0].transpose(2, 0, 1)).transpose(1, 2, 0)[None]),
         None,
     )
     for flip, layout in ((False, "conv_transpose"), (True, "conv_transpose_kernel")):
         options = {"strides": (2, 2), "padding": "VALID", "transpose_kernel": flip}
-        module = nnx.ConvTranspose(inputs, outputs, (3, 3), **options, rngs=nnx.Rngs(0))
-        found[f"nnx {flip}"] = ({"layer": module}, lambda p, x: p["layer"](x), None)
+        make = functools.partial(nnx.ConvTranspose, inputs, outputs, (3, 3), **options)
+        module = noisy(lambda make=make: make(rngs=nnx.Rngs(0)))
+        found[f"nnx {flip}"] = ({"layer": module}, jax.jit(lambda p, x: p["layer"](x)), None)
         layer = nn.ConvTranspose(outputs, (3, 3), **options)
         found[f"linen {flip}"] = (
-            {"layer": layer.init(KEY, x)["params"]},
-            lambda p, x, layer=layer: layer.apply({"params": p["layer"]}, x),
+            {"layer": noisy(functools.partial(layer.init, KEY, x))["params"]},
+            jax.jit(lambda p, x, layer=layer: layer.apply({"params": p["layer"]}, x)),
             layout,
         )
     return found
@@ -202,6 +212,16 @@ def test_square_embeddings_are_not_transposed_whatever_their_name():
     np.testing.assert_array_equal(result["tok"]["embedding"], table)
     result, _ = unifreeze.transfer({"emb.weight": table}, {"emb": {"kernel": table * 0}})
     np.testing.assert_array_equal(result["emb"]["kernel"], table.T)
+
+
+@pytest.mark.parametrize("outputs", [4, 6])
+def test_a_linear_layer_that_is_named_like_a_norm(outputs):
+    source = {"norm_proj.weight": noise(outputs, 4)}
+    target = {"norm_proj": {"kernel": noise(4, outputs)}}
+    with pytest.raises(SpecError, match="'transposed' in layouts="):
+        unifreeze.transfer(source, target)
+    result, _ = unifreeze.transfer(source, target, layouts={"norm_proj": "transposed"})
+    np.testing.assert_array_equal(result["norm_proj"]["kernel"], source["norm_proj.weight"].T)
 
 
 def test_gpt2s_square_matrices_are_never_guessed():

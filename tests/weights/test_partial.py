@@ -90,14 +90,15 @@ def test_rows_and_columns_cross_to_a_transposed_layout(file):
     np.testing.assert_array_equal(torch["head.weight"], small()["head"]["kernel"].T)
 
 
-def test_a_stack_on_axis_one_restores_into_a_list(file):
+@pytest.mark.parametrize("width", [2, 3])
+def test_a_stack_on_axis_one_restores_into_a_list(width, file):
     def stack(weights):
         return {"blocks": {"kernel": np.stack(weights, 1)}}
 
     def listed(weights):
         return {f"blocks_{i}": {"kernel": weight} for i, weight in enumerate(weights)}
 
-    *before, new = np.random.default_rng(0).normal(size=(4, 2, 2)).astype(np.float32)
+    *before, new = np.random.default_rng(0).normal(size=(4, width, width)).astype(np.float32)
     after = [*before[:2], new]
     unifreeze.save(file, stack(after), "stacked blocks axis 1; train blocks[-1]")
     jax.tree.map(
@@ -188,6 +189,20 @@ def test_what_was_trained_needs_only_a_shape_in_the_base(file):
     np.testing.assert_array_equal(restored["head"]["kernel"], small()["head"]["kernel"])
     with pytest.raises(SpecError, match=r"'embed\.weight' in the base is a shape"):
         unifreeze.restore(file, shapes)
+
+
+def test_donating_the_result_spares_the_base(file):
+    unifreeze.save(file, small(), "train head")
+    base = jax.device_put(small())
+    restored = unifreeze.restore(file, base)
+    jax.jit(lambda tree: jax.tree.map(jnp.negative, tree), donate_argnums=0)(restored)
+    assert restored["embed"]["embedding"].is_deleted()
+    jax.tree.map(np.testing.assert_array_equal, base, small())
+
+
+def test_a_missing_folder_is_made(tmp_path):
+    unifreeze.save(tmp_path / "run" / "1" / "tuned", small(), "train head")
+    assert saved_spec(tmp_path / "run" / "1" / "tuned") == "train head"
 
 
 def test_train_states(file):

@@ -70,6 +70,8 @@ def test_the_report():
         ({"reset": 3}, "takes a selector"),
         ({"rename": {"haed": "head"}}, "nothing in the source matches 'haed'.*head"),
         ({"rename": {"a": "nowhere"}}, "'a' leads to nothing"),
+        ({"rename": {"a": "head[:2]"}}, "leads to nothing.*without brackets"),
+        ({"rename": {"a[0]": "head"}}, "nothing in the source matches.*without brackets"),
         ({"rename": {"*": "head"}}, "as many wildcards"),
         ({"rename": {"a": "head", "head": "head"}}, "sends both"),
         ({"rename": {"h*": "x*", "*d": "y*"}}, "both match"),
@@ -170,6 +172,24 @@ def test_a_stack_on_axis_one():
     for source, target in ((listed, stacked), (stacked, listed)):
         result, _ = transfer(source, jax.tree.map(np.zeros_like, target))
         jax.tree.map(np.testing.assert_array_equal, result, target)
+
+
+def test_a_stack_on_axis_one_without_biases():
+    """By its looks alone, each kernel is a stack on axis 0."""
+    kernels = np.arange(24.0).reshape(3, 2, 4)
+    listed = {"layers": [{"up": {"kernel": k}, "down": {"kernel": -k.T}} for k in kernels]}
+    stacked = {"layers": jax.tree.map(lambda *x: np.stack(x, 1), *listed["layers"])}
+    for source, target in ((listed, stacked), (stacked, listed)):
+        result, _ = transfer(source, jax.tree.map(np.zeros_like, target))
+        jax.tree.map(np.testing.assert_array_equal, result, target)
+
+
+def test_the_axis_of_a_stack_is_not_guessed():
+    listed = {f"gate_{i}": np.full((2, 3), float(i)) for i in range(2)}
+    stacked = {"gate": np.zeros((2, 2, 3))}
+    for source, target in ((listed, stacked), (stacked, listed)):
+        with pytest.raises(SpecError, match=r"each of the axes \[0, 1\]"):
+            transfer(source, target)
 
 
 def test_grow_across_layouts():

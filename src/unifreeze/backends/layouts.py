@@ -26,6 +26,7 @@ _TRANSPOSED = re.compile(
 )
 _PERHAPS_TRANSPOSED = re.compile(r"up_?(?:conv|sample)?_?\d*", re.I)
 _GPT2 = ("c_attn", "c_proj", "c_fc", "q_attn")
+_EITHER = "'same' if both sides store it alike, or 'transposed'"
 
 
 class Form(NamedTuple):
@@ -149,13 +150,23 @@ def arrangements(
     a, b = forms
     ranks = len(shapes[0]), len(shapes[1])
     as_they_are = Arrangement(tuple(range(ranks[0]))), Arrangement(tuple(range(ranks[1])))
-    if declared == "same" or "plain" in (a.role, b.role) or min(ranks) - stacked < 2:
+    # `norm_proj.weight` passes for a norm by its name, until the other side calls it a kernel.
+    disputed = any(
+        (x.role, x.name) == ("plain", "weight") and y.role == "matrix" and y.name != "weight"
+        for x, y in (forms, forms[::-1])
+    )
+    plain = "plain" in (a.role, b.role) and not disputed
+    if declared == "same" or plain or min(ranks) - stacked < 2:
         return as_they_are
     if declared == "transposed":
         # Of an attention kernel with an axis for its heads and a matrix, it is the matrix.
         if ranks[0] <= ranks[1]:
             return Arrangement(_swapped(ranks[0])), as_they_are[1]
         return as_they_are[0], Arrangement(_swapped(ranks[1]))
+    if disputed:
+        if any(shape[-1] == shape[-2] for shape in shapes):
+            raise Doubt(f"one side takes it for a norm and the other for a matrix. Say {_EITHER}")
+        return as_they_are
     if declared is None and {a.role, b.role} <= {"unknown", "table"}:
         return as_they_are
     if any(form.sure and form.layer == "linear" and form.order == "out_in" for form in forms):
@@ -191,14 +202,13 @@ def _layers(a: Form, b: Form, declared: str | None) -> tuple[str | None, str | N
 
 
 def _check_certain(a: Form, b: Form, layers: tuple[str | None, ...], windowed: bool) -> None:
-    either = "'same' if both sides store it alike, or 'transposed'"
     for form, other in ((a, b), (b, a)):
         if form.order is None and other.order is not None:
-            raise Doubt(f"its backend does not say how it stores a matrix. Say {either}")
+            raise Doubt(f"its backend does not say how it stores a matrix. Say {_EITHER}")
         if form.order != other.order and not _is_native(form):
             raise Doubt(
                 f"{form.name!r} is not how {form.family} names a weight, so its order is unknown. "
-                f"Say {either}"
+                f"Say {_EITHER}"
             )
         if form.gpt2 and not windowed:
             conv1d, linear = ("same", "transposed")[:: 1 if other.order == "in_out" else -1]

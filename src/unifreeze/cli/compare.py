@@ -7,6 +7,7 @@ import numpy as np
 
 from unifreeze.plan.grid import Grid
 from unifreeze.plan.region import Box, Region, Runs
+from unifreeze.port.slices import runs_of
 
 # Wide copies are made of this many elements at a time.
 _CHUNK = 2**20
@@ -84,6 +85,4 @@ def _wide(array: np.ndarray) -> np.ndarray:
 
 
 def _runs(moved: np.ndarray, axis: int) -> Runs:
-    along = moved.any(axis=tuple(i for i in range(moved.ndim) if i != axis))
-    edges = np.flatnonzero(np.diff(along, prepend=False, append=False)).tolist()
-    return tuple(zip(edges[::2], edges[1::2], strict=True))
+    return runs_of(moved.any(axis=tuple(i for i in range(moved.ndim) if i != axis)))

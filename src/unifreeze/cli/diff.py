@@ -12,13 +12,14 @@ import numpy as np
 from unifreeze.backends.flat import flatten
 from unifreeze.cli import inputs
 from unifreeze.cli.compare import Difference, compare, frozen_beyond
-from unifreeze.cli.outcome import Exit, Failure, Result, printable, reading_files, require
-from unifreeze.errors import SpecError, warn
+from unifreeze.cli.outcome import Exit, Failure, Result, reading_files, require
+from unifreeze.errors import SpecError, printable, warn
 from unifreeze.plan.compiled import plan
 from unifreeze.plan.region import Region
 from unifreeze.spec.rules import Rules
 from unifreeze.view.leaf import Leaf, Nature, Path
-from unifreeze.weights.files import Stored, saved_spec
+from unifreeze.weights.files import saved_spec
+from unifreeze.weights.stored import Stored
 
 
 class Side(NamedTuple):

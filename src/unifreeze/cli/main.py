@@ -10,8 +10,8 @@ from collections.abc import Iterable, Sequence
 from typing import TextIO
 
 from unifreeze.cli.arguments import parser
-from unifreeze.cli.outcome import Exit, Failure, Result, printable
-from unifreeze.errors import SpecError
+from unifreeze.cli.outcome import Exit, Failure, Result
+from unifreeze.errors import SpecError, printable
 
 _QUOTED = re.compile(r"\n(    .*\n +\^+)$\n*", re.MULTILINE)
 

@@ -48,10 +48,5 @@ def require(module: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError:
-        message = f"this needs {module}. Run: pip install 'unifreeze[cli]'"
+        message = f"this needs {module}. Install unifreeze's 'cli' extra."
         raise Failure(Exit.USAGE, message) from None
-
-
-def printable(text: str) -> str:
-    """Names come from files, and must not reach a terminal as control characters."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

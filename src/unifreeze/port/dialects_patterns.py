@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from unifreeze.errors import SpecError, warn
 from unifreeze.port.dialects_names import Named
+from unifreeze.weights.report import first_few
 
 _LONG_NUMBER = re.compile(r"[0-9]{2,}")
 _SEPARATORS = "./"
@@ -77,8 +78,7 @@ def texts(setting: Any, key: str) -> list[str]:
 
 
 def listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - 3:,} more" * (len(names) > 3)
-    return ", ".join(map(repr, names[:3])) + more
+    return first_few(list(map(repr, names)), 3)
 
 
 def _is_whole(found: re.Match[str]) -> bool:

@@ -17,6 +17,7 @@ from unifreeze.spec.rules import Rules
 from unifreeze.spec.syntax import FROZEN, TRAIN
 from unifreeze.view.leaf import Leaf, Nature, Path, dotted
 from unifreeze.view.view import View
+from unifreeze.weights.report import first_few
 
 _MAX_SLICES = 4096
 _MAX_RATES = 256
@@ -80,8 +81,7 @@ def _entries(view: View, mask: View) -> list[list[int]]:
         if not found[i] and view.leaves[i].nature is Nature.PARAMETER
     ]
     problems = [
-        f"{problem} {', '.join(map(repr, paths[:5]))}"
-        + f" and {len(paths) - 5} more" * (len(paths) > 5)
+        f"{problem} {first_few(list(map(repr, paths)), 5)}"
         for problem, paths in (("it has nothing for", missing), ("the model has no", unused))
         if paths
     ]

@@ -13,10 +13,10 @@ from typing import NamedTuple
 from unifreeze.errors import SpecError
 from unifreeze.port import clues
 from unifreeze.port.arrays import Array, tokens
+from unifreeze.weights.report import first_few
 
 # A pooler that only one model has is a variant; much more than that is another architecture.
 _SPARE_SHARE = 0.1
-_SHOWN = 4
 _ADVICE = (
     "If one layer holds what the other model keeps in several, say which of its outputs are "
     "which, as in rename={'**.gate': '**.gate_up[:1024]'}."
@@ -62,9 +62,7 @@ def pair(
 
 
 def listed(arrays: Sequence[Array]) -> str:
-    texts = list(dict.fromkeys(map(str, arrays)))
-    more = f" and {len(texts) - _SHOWN} more" * (len(texts) > _SHOWN)
-    return ", ".join(texts[:_SHOWN]) + more
+    return first_few(list(dict.fromkeys(map(str, arrays))), 4)
 
 
 def _by_size(everything: Pool) -> list[Pool]:

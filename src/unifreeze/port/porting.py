@@ -24,6 +24,8 @@ from unifreeze.spec.rules import Rules
 from unifreeze.spec.syntax import FROZEN, TRAIN, Rule, Stacked, Statement
 from unifreeze.view.outline import Outline
 from unifreeze.view.view import View
+from unifreeze.weights.choose import choose_layouts
+from unifreeze.weights.rename import Renames
 
 How = tuple[str, int, float]
 
@@ -45,7 +47,8 @@ def port(
     source: Any,
     target: Any,
     *,
-    rename: Mapping[str, str] | None = None,
+    rename: Renames | None = None,
+    layouts: Mapping[str, str] | None = None,
     backend: str | None = None,
     source_backend: str | None = None,
 ) -> Spec:
@@ -59,8 +62,9 @@ def port(
         spec: The spec for `source`.
         source: The model that it was written for.
         target: The same architecture in any framework, with its blocks listed or stacked.
-        rename: Source paths to target paths, with `*` and `**` on both sides. Brackets take some
+        rename: Source paths to target paths, as in `transfer`. Here brackets can also take some
             outputs of a fused layer: `{"**.query": "**.qkv[:768]"}`.
+        layouts: As in `transfer`. It matters only for arrays that the spec takes a slice of.
         backend: The framework of the target's plain dicts, in place of a guess.
         source_backend: The same for the source.
     """
@@ -75,7 +79,8 @@ def port(
         ),
         key=lambda found: abs(len(found) - len(offered)),
     )
-    bridge = _Bridge(plan.view, view, *in_common_terms(offered, wanted, rename))
+    offered, wanted = in_common_terms(offered, wanted, rename)
+    bridge = _Bridge(plan.view, view, offered, wanted, choose_layouts(Outline(view), layouts))
     carried = bridge.carry(plan.pieces)
     if (own := carried.under(plan.rules)) is not None:
         carried.warn_of_spare(own)
@@ -127,13 +132,15 @@ class _Bridge(NamedTuple):
     target: View
     offered: list[Array]
     wanted: list[Array]
+    layouts: Mapping[int, str]
 
     def carry(self, pieces: Sequence[Pieces]) -> _Carried:
         by_leaf = [treatment(tuple(p for p in found if p.label != FROZEN)) for found in pieces]
         treatments = {array: _treatment(array, by_leaf[array.leaf]) for array in self.offered}
         pools, spare = pair(self.offered, self.wanted, treatments)
         lost = [array for array in spare.source if treatments[array] != _Treatment()]
-        return _Carried(self.target, _pieces(self.target, pools, treatments), lost, spare.target)
+        found = _pieces(self.target, pools, treatments, self.layouts)
+        return _Carried(self.target, found, lost, spare.target)
 
     def rule_by_rule(self, rules: Rules) -> Iterator[Rules]:
         """Drafts that keep the order of the rules, and the words of those that still hold."""
@@ -182,7 +189,10 @@ def _treatment(array: Array, regions: Mapping[How, Region]) -> _Treatment:
 
 
 def _pieces(
-    view: View, pools: list[Pool], treatments: Mapping[Array, _Treatment]
+    view: View,
+    pools: list[Pool],
+    treatments: Mapping[Array, _Treatment],
+    layouts: Mapping[int, str],
 ) -> list[list[Piece]]:
     pieces: list[list[Piece]] = [[] for _ in view.leaves]
     fused: dict[tuple[int, Region], dict[_Treatment, Array]] = defaultdict(dict)
@@ -200,5 +210,6 @@ def _pieces(
             if found.whole is not None:
                 pieces[target.leaf].append(Piece(target.window, *found.whole))
             for how, boxes in found.slices:
-                pieces[target.leaf].append(Piece(moved(boxes, source, target), *how))
+                region = moved(boxes, source, target, layouts.get(target.leaf))
+                pieces[target.leaf].append(Piece(region, *how))
     return pieces

@@ -11,37 +11,52 @@ import numpy as np
 from unifreeze.errors import SpecError
 from unifreeze.plan.indexing import OutOfRange, axis_runs
 from unifreeze.plan.region import Region, Runs, positions
-from unifreeze.port.arrays import Array
+from unifreeze.port.arrays import Array, tokens
 from unifreeze.port.clues import QKV, is_fused, words
 from unifreeze.port.slices import runs_of
 from unifreeze.spec.parser import parse_selection
 from unifreeze.spec.syntax import Index
-from unifreeze.weights.rename import renamed
+from unifreeze.weights.rename import Renames, checked, renamed
 
 _OUTPUTS = re.compile(r"(.*?)(\[[^\[\],]*\])?\s*", re.DOTALL)
 
 
 def in_common_terms(
-    source: list[Array], target: list[Array], rename: Mapping[str, str] | None
+    source: list[Array], target: list[Array], rename: Renames | None
 ) -> tuple[list[Array], list[Array]]:
     """Both sides, with equal `renames` on what an entry joins, and equally many arrays a layer."""
-    rename = {} if rename is None else rename
-    if not isinstance(rename, Mapping) or not all(
-        isinstance(text, str) for entry in rename.items() for text in entry
-    ):
-        raise SpecError(f"rename is a dict of {{source path: target path}}, not {rename!r:.80}")
-    cutting = {old: new for old, new in rename.items() if "[" in old + new}
-    plain = {old: new for old, new in rename.items() if old not in cutting}
+    entries = checked(rename)
+    plain = {old: new for old, new in entries.items() if "[" not in old + "".join(new)}
+    cutting = {old: new[0] for old, new in entries.items() if old not in plain}
+    if several := [old for old in cutting if len(entries[old]) > 1]:
+        raise SpecError(f"rename: {several[0]!r} has brackets, so it takes one path and no list")
     source = _cut(source, {old: old for old in cutting}, "source")
     target = _cut(target, cutting, "target")
-    new = renamed(plain, [array.spellings for array in source], ())
-    source = [
-        replace(array, path=new[i].names[0], spellings=new[i].names) if i in new else array
-        for i, array in enumerate(source)
-    ]
-    for path in dict.fromkeys(plain.values()):
+    source, target = _renamed(source, target, plain)
+    for path in dict.fromkeys(path for paths in plain.values() for path in paths):
         source, target = _marked(source, path, "source"), _marked(target, path, "target")
     return _unfused(source, target), _unfused(target, source)
+
+
+def _renamed(
+    source: list[Array], target: list[Array], entries: Mapping[str, list[str]]
+) -> tuple[list[Array], list[Array]]:
+    """The source with an array for each new path, and the target answering to those paths."""
+    new = renamed(entries, [array.spellings for array in source], ())
+    found = []
+    for i, array in enumerate(source):
+        names, count = (new[i].names, len(entries[new[i].entry])) if i in new else ((), 0)
+        copies = [replace(array, path=names[k], spellings=names[k::count]) for k in range(count)]
+        found += copies or [array]
+    # `layers_0` stands for `layers.0` in a target that has only the latter.
+    exact = {name for array in target for name in array.spellings}
+    loose = {tokens(name): name for x in new.values() for name in x.names if name not in exact}
+
+    def respelt(array: Array) -> Array:
+        more = filter(None, (loose.get(tokens(name)) for name in array.spellings))
+        return replace(array, spellings=(*array.spellings, *more))
+
+    return found, list(map(respelt, target)) if loose else target
 
 
 def _matching(arrays: Sequence[Array], path: str, side: str) -> set[int]:

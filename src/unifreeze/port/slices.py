@@ -28,14 +28,17 @@ def within(array: Array, region: Region) -> tuple[Box, ...]:
     return tuple(boxes)
 
 
-def moved(boxes: Sequence[Box], source: Array, target: Array) -> Region:
+def moved(boxes: Sequence[Box], source: Array, target: Array, layout: str | None) -> Region:
     """`boxes` of `source` as a region of the leaf that holds `target`."""
     try:
         ours, theirs = arrangements(
-            (source.form, target.form), (source.shape, target.shape), 0, None
+            (source.form, target.form), (source.shape, target.shape), 0, layout
         )
-    except Doubt:
-        raise _unplaced(source, target) from None
+    except Doubt as doubt:
+        raise SpecError(
+            f"the spec takes a slice of {source}, which fits {target} either way round: {doubt} "
+            "in layouts={selector: ...}, or name the frameworks with source_backend= and backend=."
+        ) from None
     wanted = [target.shape[axis] for axis in theirs.axes]
     found = []
     for box in boxes:
@@ -99,6 +102,6 @@ def _split(picks: Picks, lengths: Sequence[int]) -> Iterator[Picks]:
 def _unplaced(source: Array, target: Array) -> SpecError:
     return SpecError(
         f"the spec takes a slice of {source}, but nothing says which axes of {target} are the "
-        "same. Name the frameworks with source_backend= and backend=, or port the spec without "
-        "that slice and add it by hand."
+        "same. Say it with layouts=, or with source_backend= and backend=; or port the spec "
+        "without that slice and add it by hand."
     )

@@ -1,6 +1,7 @@
 """Which array of the source belongs to which of the target, by their names."""
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from unifreeze.errors import SpecError
 from unifreeze.view.leaf import Path, dotted
 from unifreeze.view.node import number
 from unifreeze.weights.model import Part
-from unifreeze.weights.rename import Renames, renamed
+from unifreeze.weights.rename import Renames, of_brackets, renamed
 
 Key = tuple[str | int, ...]
 """A path with its numbers set apart: `layer1.0` and `layer_1_0` are both `("layer", 1, 0)`."""
@@ -69,9 +70,9 @@ def align(source: Sequence[Part], target: Sequence[Part], rename: Renames | None
     used, filled = {pair.source.part for pair in pairs}, {pair.target.part for pair in pairs}
     spare = {i: [_key(n) for n in names] for i, names in offered.items() if i not in used}
     empty = {j: [_key(n) for n in names] for j, names in enumerate(wanted) if j not in filled}
-    pairs += [Pair(End(i), end) for end, i in _unstack(empty, target, spare)]
+    pairs += [Pair(End(i), end) for end, i in _unstack(empty, target, spare, source)]
     filled |= {pair.target.part for pair in pairs}
-    for end, j in _unstack(spare, source, empty, many=True):
+    for end, j in _unstack(spare, source, empty, target, many=True):
         if j not in filled:
             pairs.append(Pair(end, End(j)))
             filled.add(j)
@@ -82,6 +83,7 @@ def align(source: Sequence[Part], target: Sequence[Part], rename: Renames | None
             raise SpecError(
                 f"rename: {entry!r} leads to nothing in the target. It turns '{source[i]}' into "
                 f"'{dotted(offered[i][0])}'; unifreeze.paths(target) lists what is there."
+                + of_brackets(dotted(offered[i][0]))
             )
     return pairs
 
@@ -149,6 +151,7 @@ def _unstack(
     stacks: dict[int, list[Key]],
     parts: Sequence[Part],
     listed: dict[int, list[Key]],
+    listed_parts: Sequence[Part],
     *,
     many: bool = False,
 ) -> list[tuple[End, int]]:
@@ -178,12 +181,15 @@ def _unstack(
     for i, root, family in options:
         numbers, part = sorted(family), parts[i]
         fits = sorted(axis for axis, length in common[root, part.role] if length == len(numbers))
-        if part.stack is not None and part.stack not in fits:
+        # Any lone 3-D kernel looks like a stack on axis 0, so the sizes overrule the looks.
+        size = sum(math.prod(listed_parts[family[n][0]].shape) for n in numbers)
+        adds_up = bool(fits) and size == math.prod(part.shape)
+        if part.stack is not None and part.stack not in fits and not adds_up:
             inside = {n: family[n] for n in numbers if n < part.shape[part.stack]}
             found[i].setdefault(root, (False, part.stack, inside))
         elif fits and numbers[-1] - numbers[0] < len(numbers):
             in_order = {position: family[n] for position, n in enumerate(numbers)}
-            found[i].setdefault(root, (True, fits[0], in_order))
+            found[i].setdefault(root, (True, _stack_axis(part, fits), in_order))
     pairs = []
     for i, roots in found.items():
         choices = sorted(roots.values(), key=lambda choice: not choice[0])
@@ -197,6 +203,18 @@ def _unstack(
             taken = dict.fromkeys(leaves) if many else leaves[:1]
             pairs += [(End(i, axis, position), leaf) for leaf in taken]
     return pairs
+
+
+def _stack_axis(part: Part, fits: list[int]) -> int:
+    """Of the axes that are as long as the list, the one that counts layers."""
+    if part.stack is not None and part.stack in fits:
+        return part.stack
+    if len(fits) > 1 and part.shape[fits[0]] > 1:
+        raise SpecError(
+            f"'{part}' {part.shape} is a stack of {part.shape[fits[0]]} layers, but each of the "
+            f"axes {fits} could count them. Stack or unstack it in the source yourself."
+        )
+    return fits[0]
 
 
 def _key(path: Path) -> Key:

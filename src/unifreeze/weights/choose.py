@@ -14,7 +14,8 @@ from unifreeze.plan.grid import Grid
 from unifreeze.plan.select import Matcher
 from unifreeze.spec.parser import parse_selection
 from unifreeze.spec.syntax import Selector
-from unifreeze.weights.model import Model
+from unifreeze.view.outline import Outline
+from unifreeze.view.view import View
 
 Selectors = str | Sequence[str]
 
@@ -26,12 +27,12 @@ class Choice(NamedTuple):
     excepted: frozenset[Cuts]
 
 
-def choose(model: Model, selectors: Selectors | None, what: str) -> dict[int, np.ndarray]:
-    """For each part that is chosen, a mask that broadcasts to it. State follows its layer."""
+def choose(outline: Outline, selectors: Selectors | None, what: str) -> dict[int, np.ndarray]:
+    """For each leaf that is chosen, a mask that broadcasts to it. State follows its layer."""
     texts = [selectors] if isinstance(selectors, str) else () if selectors is None else selectors
     if not isinstance(texts, Sequence) or not all(isinstance(text, str) for text in texts):
         raise SpecError(f"{what} takes a selector or a list of them, not {selectors!r:.80}")
-    complaints = Complaints(Matcher(model.outline, {}))
+    complaints = Complaints(Matcher(outline, {}))
     chosen: dict[int, set[Choice]] = defaultdict(set)
     try:
         for selection in map(parse_selection, texts):
@@ -42,22 +43,22 @@ def choose(model: Model, selectors: Selectors | None, what: str) -> dict[int, np
     except SpecError as error:
         raise SpecError(f"{what}, in the target: {error}") from None
     masks = {}
-    for i, leaf in enumerate(model.leaves if chosen else ()):
-        choices = chosen.get(leaf) or _of_its_layer(model, leaf, chosen)
-        if choices and (mask := _mask(model.parts[i].shape, choices)).any():
+    for i, leaf in enumerate(outline.view.leaves if chosen else ()):
+        choices = chosen.get(i) or _of_its_layer(outline.view, i, chosen)
+        if choices and (mask := _mask(leaf.shape, choices)).any():
             masks[i] = mask
     return masks
 
 
-def choose_layouts(model: Model, layouts: Mapping[str, str] | None) -> dict[int, str]:
-    """What the user says of each part. A later entry overrules an earlier one."""
+def choose_layouts(outline: Outline, layouts: Mapping[str, str] | None) -> dict[int, str]:
+    """What the user says of each leaf. A later entry overrules an earlier one."""
     if layouts is not None and not isinstance(layouts, Mapping):
         raise SpecError(f"layouts is a dict of {{selector: layout}}, not {layouts!r:.80}")
     found = {}
     for selector, layout in (layouts or {}).items():
         if layout not in LAYOUTS:
             raise SpecError(f"there is no layout {layout!r}. There are: {', '.join(LAYOUTS)}.")
-        masks = choose(model, selector, "layouts")
+        masks = choose(outline, selector, "layouts")
         if not all(mask.all() for mask in masks.values()):
             raise SpecError(f"layouts: {selector!r} is a slice, but an array has one layout")
         found |= dict.fromkeys(masks, layout)
@@ -72,9 +73,8 @@ def _hits(complaints: Complaints, selectors: Sequence[Selector]) -> dict[int, se
     return hits
 
 
-def _of_its_layer(model: Model, i: int, chosen: Mapping[int, set[Choice]]) -> set[Choice]:
+def _of_its_layer(view: View, i: int, chosen: Mapping[int, set[Choice]]) -> set[Choice]:
     """For state, what was chosen of all the parameters around it."""
-    view = model.flat.view
     leaf = view.leaves[i]
     for depth in reversed(range(len(leaf.home))):
         if (layer := view.find(leaf.home[:depth])) is None or not layer.arrays:

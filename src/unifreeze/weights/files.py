@@ -3,15 +3,14 @@
 import os
 import re
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from unifreeze.errors import SpecError
 from unifreeze.weights import formats
 from unifreeze.weights.formats import Listing
-from unifreeze.weights.stored import Stored, reading
-
-__all__ = ["FORMAT_KEY", "SPEC_KEY", "Stored", "read_checkpoint", "saved_spec"]
+from unifreeze.weights.stored import reading
 
 FORMAT_KEY = "unifreeze.format"
 SPEC_KEY = "unifreeze.spec"
@@ -45,7 +44,7 @@ def saved_spec(path: str | os.PathLike[str]) -> str | None:
     return metadata.get(SPEC_KEY, "") if FORMAT_KEY in metadata else None
 
 
-def _reader(file: Path) -> Any:
+def _reader(file: Path) -> Callable[[Path], Listing]:
     """By the first bytes, since Flax's own files have no suffix; by the suffix if they are odd."""
     with file.open("rb") as stream:
         start = stream.read(64)

@@ -1,9 +1,9 @@
 """A model as a list of arrays, each with every name it answers to and the way it is stored."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,7 @@ from unifreeze.view.view import View
 from unifreeze.weights.stored import Stored
 
 Role = Literal["parameter", "extra", "fixed", "state", "transient"]
+Value = TypeVar("Value")
 
 
 class Part(NamedTuple):
@@ -108,6 +109,9 @@ class Model:
         self.values = [flat.values[i] for i in self.leaves]
         self.arrays = Arrays(self.parts, self._read)
         self._what = what
+
+    def by_part(self, by_leaf: Mapping[int, Value]) -> dict[int, Value]:
+        return {i: by_leaf[leaf] for i, leaf in enumerate(self.leaves) if leaf in by_leaf}
 
     def has_value(self, i: int) -> bool:
         return not isinstance(self.values[i], jax.ShapeDtypeStruct)

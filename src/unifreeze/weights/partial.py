@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -58,6 +59,7 @@ def save(
                 raise SpecError(f"'{part}' is {array.dtype}, which the file cannot hold; cast it")
             arrays[record.name] = np.asarray(_take(saved, array), order="C")
     metadata = manifest.metadata(str(plan.rules), records, arrays)
+    file.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=file.parent, prefix=".unifreeze-") as folder:
         draft = Path(folder, "draft")
         draft.touch()
@@ -79,13 +81,15 @@ def restore(
 ) -> Any:
     """`base` with what `save` wrote put in. It may be another framework's version of the model.
 
-    The frozen weights of `base` must be those that the file was saved with, and the result shares
-    them with it. `rename` and `layouts` are as in `transfer`, with the file as the source.
+    The frozen weights of `base` must be those that the file was saved with. The result has
+    copies of them, so a step may donate it. `rename` and `layouts` are as in `transfer`, with the
+    file as the source.
     """
     file = Path(path)
     records, arrays = manifest.load(file)
     model = Model(base, backend, "base")
-    links = _links(file, records, model, rename, choose_layouts(model, layouts))
+    declared = model.by_part(choose_layouts(model.outline, layouts))
+    links = _links(file, records, model, rename, declared)
     of_record: dict[int, list[Link]] = defaultdict(list)
     for found in links:
         of_record[found.source.part].append(found)
@@ -124,11 +128,20 @@ def restore(
     changed = {x.target.part for x in links if records[x.source.part].saved is not None}
     links = [x for x in links if x.target.part in changed]
     _warn_of_rounding(records, model, links)
-    return model.rebuild(fill(Arrays(parts, read), model, links, {}))
+    copies = {
+        j: jax.device_put(value, may_alias=False)
+        for j, value in enumerate(model.values)
+        if j not in changed and isinstance(value, jax.Array)
+    }
+    return model.rebuild(copies | fill(Arrays(parts, read), model, links, {}))
 
 
 def _links(
-    file: Path, records: Sequence[Record], base: Model, rename: Any, layouts: Mapping[int, str]
+    file: Path,
+    records: Sequence[Record],
+    base: Model,
+    rename: Renames | None,
+    layouts: Mapping[int, str],
 ) -> list[Link]:
     parts = [record.part for record in records]
     pairs = align(parts, base.parts, rename)

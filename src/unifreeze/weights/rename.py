@@ -18,13 +18,14 @@ _MOST_WILDCARDS = 16
 class Renamed(NamedTuple):
     entry: str
     names: tuple[Path, ...]
+    """For each spelling that matched, one name for each of the entry's target paths."""
 
 
 def renamed(
     rename: Renames | None, spellings: Sequence[Sequence[Path]], shared: Path
 ) -> dict[int, Renamed]:
     """The new names of each leaf that an entry matches. `shared` may be left out of an entry."""
-    entries = _checked(rename)
+    entries = checked(rename)
     candidates: dict[int, list[tuple[tuple[int, int], Renamed]]] = {}
     for entry, templates in entries.items():
         for depth in range(len(shared) + 1):
@@ -51,7 +52,8 @@ def renamed(
     return chosen
 
 
-def _checked(rename: Renames | None) -> dict[str, list[str]]:
+def checked(rename: Renames | None) -> dict[str, list[str]]:
+    """Each entry with its target paths as a list."""
     if rename is not None and not isinstance(rename, Mapping):
         raise SpecError(f"rename is a dict of {{source path: target path}}, not {rename!r:.80}")
     entries = {}
@@ -63,7 +65,7 @@ def _checked(rename: Renames | None) -> dict[str, list[str]]:
         if wildcards > _MOST_WILDCARDS:
             raise SpecError(f"rename: {entry!r:.80} has more than {_MOST_WILDCARDS} wildcards")
         for template in templates:
-            if len(_WILDCARD.findall(str(template))) != wildcards:
+            if len(_WILDCARD.findall(template)) != wildcards:
                 raise SpecError(
                     f"rename: {entry!r} and {template!r} must have as many wildcards as each "
                     "other, since each takes what its counterpart matched"
@@ -130,5 +132,10 @@ def _no_match(entry: str, spellings: Sequence[Sequence[Path]]) -> SpecError:
     close = difflib.get_close_matches(entry[:200], list(paths)[:5000], 3, 0.4) or list(paths)[:3]
     return SpecError(
         f"rename: nothing in the source matches {entry!r}. Entries go from a source path to a "
-        f"target path. The source has, for example: {', '.join(close)}."
+        f"target path. The source has, for example: {', '.join(close)}." + of_brackets(entry)
     )
+
+
+def of_brackets(path: str) -> str:
+    advice = " Write a number as in the path, without brackets; arrays are not split or joined."
+    return advice if "[" in path else ""

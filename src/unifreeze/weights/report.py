@@ -2,7 +2,7 @@
 
 import re
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 
 from unifreeze.view.node import natural_order
@@ -46,6 +46,10 @@ def listed(paths: Iterable[str]) -> str:
         break_long_words=False,
         break_on_hyphens=False,
     )
+
+
+def first_few(texts: Sequence[str], count: int) -> str:
+    return ", ".join(texts[:count]) + f" and {len(texts) - count:,} more" * (len(texts) > count)
 
 
 def _folded(paths: Iterable[str]) -> list[str]:

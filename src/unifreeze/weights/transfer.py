@@ -51,7 +51,9 @@ def transfer(
         source = read_checkpoint(source)
     ours, theirs = Model(source, source_backend, "source"), Model(target, backend, "target")
     parts = theirs.parts
-    kept, growing = choose(theirs, reset, "reset"), choose(theirs, grow, "grow")
+    kept = theirs.by_part(choose(theirs.outline, reset, "reset"))
+    growing = theirs.by_part(choose(theirs.outline, grow, "grow"))
+    declared = theirs.by_part(choose_layouts(theirs.outline, layouts))
     if cut := [str(parts[j]) for j, mask in growing.items() if not mask.all()]:
         raise SpecError(f"grow takes whole arrays, not a slice of '{cut[0]}'")
 
@@ -66,7 +68,7 @@ def transfer(
     borrowed = [p for p in pairs if p.target.part in empty and _is_alike(p, ours.parts, parts)]
     empty -= {pair.target.part for pair in borrowed}
     pairs = [pair for pair in pairs if is_wanted(pair.target)] + borrowed
-    links, problems = link(pairs, ours.parts, parts, choose_layouts(theirs, layouts), growing)
+    links, problems = link(pairs, ours.parts, parts, declared, growing)
     grown = {x.target.part for x in links if x.grows}
     sections = misfits(problems)
     if unfilled := list(filter(is_wanted, unpaired(parts, [pair.target for pair in pairs]))):

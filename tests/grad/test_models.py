@@ -15,7 +15,11 @@ import unifreeze
 
 ADAMW = optax.adamw(0.01, eps=1e-4, weight_decay=0.1)
 STEPS = 3
-PARTS = {"mlp": ["linear"], "convnet": ["conv", "norm"], "transformer": ["attn", "mlp", "norm2"]}
+PARTS = {
+    "mlp": ["linear.weight", "linear.bias"],
+    "convnet": ["conv", "norm"],
+    "transformer": ["attn", "mlp", "norm2"],
+}
 
 
 def random_slice(rng, length):
@@ -35,7 +39,7 @@ def random_spec(model, seed):
     def rule(verb, selector, prefixes, rows=...):
         rules.append(f"{verb} {selector}")
         for name in mask:
-            if name.startswith(tuple(prefixes)) and "running" not in name:
+            if f"{name}.".startswith(tuple(prefixes)) and "running" not in name:
                 mask[name][rows] = verb == "train"
 
     for i in range(rng.randint(1, 3)):

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 from jax.interpreters.partial_eval import dce_jaxpr
 
 _OLD_NAMES = {"pjit": "jit", "checkpoint": "remat", "remat2": "remat"}
@@ -85,8 +85,8 @@ def variables(atoms: Iterable[Any]) -> list[Var]:
 def inside(eqn: JaxprEqn) -> Iterator[Jaxpr]:
     for param in eqn.params.values():
         for value in param if isinstance(param, tuple) else [param]:
-            if isinstance(value, Jaxpr | ClosedJaxpr):
-                yield getattr(value, "jaxpr", value)
+            if isinstance(jaxpr := getattr(value, "jaxpr", value), Jaxpr):
+                yield jaxpr
 
 
 def nested(eqn: JaxprEqn) -> Iterator[JaxprEqn]:

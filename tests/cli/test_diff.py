@@ -36,6 +36,13 @@ def test_equal_files(run):
     assert run("diff", A, A, "--spec", "train head").out.endswith("Nothing frozen moved.\n")
 
 
+def test_the_largest_change_is_that_of_all_chunks(diff, weights, monkeypatch):
+    monkeypatch.setattr(compare, "_CHUNK", 7)
+    rows = weights["embed.weight"][[0, 9]] + np.float32([[4], [1]])
+    changes = diff(weights, edited(weights, "embed.weight", [0, 9], rows))[1]
+    assert changes["embed.weight"]["largest"] == pytest.approx(4)
+
+
 def test_slices(diff, weights, run, monkeypatch):
     monkeypatch.setattr(compare, "_CHUNK", 7)
     after = edited(weights, "embed.weight", [2, 8, 9], weights["embed.weight"][[2, 8, 9]] + 0.5)

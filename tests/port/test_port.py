@@ -192,6 +192,14 @@ def test_layouts_say_where_a_slice_goes():
     assert str(ported) == "train weight[:, :2]"
 
 
+def test_a_slice_of_a_window_follows_a_flipped_kernel():
+    """PyTorch's transposed convolution has its window the other way round from Flax's."""
+    source, target = {"up.weight": np.ones((2, 2, 3, 3))}, {"up": {"kernel": np.ones((3, 3, 2, 2))}}
+    for layout, row in (("conv_transpose", -1), ("conv_transpose_kernel", 0)):
+        ported = port("train up.weight[:, :, 0]", source, target, layouts={"up": layout})
+        assert str(ported) == f"train weight[{row}]"
+
+
 def test_a_stack_on_another_axis():
     stacked = {"blocks": {"kernel": np.ones((5, 3, 5)), "bias": np.ones((5, 3))}}
     listed = {"h": [dense(5, 5, "torch") for _ in range(3)]}

@@ -285,6 +285,11 @@ def test_a_batch_norm_that_is_itself_transformed():
     check(run(apply, "train blocks[1]", params), (0, 2))
 
 
+def test_one_trained_channel_makes_a_layer_trained():
+    params, apply = in_linen(stacked=False)
+    check(run(apply, "train blocks[1].@norm.bias[:1]", params), (0, 2))
+
+
 def test_one_trained_bias_makes_a_layer_trained():
     params, apply = in_linen(stacked=False)
     check(run(apply, "train blocks[0].norm.bias, blocks[1].gain", params), (1, 2))

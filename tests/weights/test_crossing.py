@@ -63,7 +63,8 @@ def noise(*shape, seed=0):
 
 def noisy(make):
     """What `make` returns, with values that need no initialiser to be compiled."""
-    return jax.tree.map(lambda x: noise(*x.shape), jax.eval_shape(make))
+    seeds = itertools.count(2)
+    return jax.tree.map(lambda x: noise(*x.shape, seed=next(seeds)), jax.eval_shape(make))
 
 
 def close(actual, expected):
@@ -180,9 +181,9 @@ def test_a_square_transposed_convolution_in_doubt_is_refused(source, target, pro
 
 def test_equinox_arrays_in_plain_dicts_are_not_taken_for_pytorch():
     def layer(**options):
-        return {"layer": eqx.nn.ConvTranspose2d(2, 2, 3, key=KEY, **options)}
+        return {"layer": noisy(lambda: eqx.nn.ConvTranspose2d(2, 2, 3, key=KEY, **options))}
 
-    saved = {"layer": {"weight": noise(2, 2, 3, 3), "bias": noise(2, 1, 1)}}
+    saved = {"layer": {"weight": noise(2, 2, 3, 3, seed=1), "bias": noise(2, 1, 1)}}
     result, _ = unifreeze.transfer(saved, layer())
     np.testing.assert_array_equal(result["layer"].weight, saved["layer"]["weight"])
     del saved["layer"]["bias"]
@@ -198,7 +199,7 @@ def test_attention_kernels_with_an_axis_for_heads():
     module = nn.MultiHeadDotProductAttention(2)
     names = {"*_proj": "*", "output_proj": "out"}
     variables, _ = unifreeze.transfer(source, jax.eval_shape(module.init, KEY, x), rename=names)
-    close(module.apply(variables, x), source(x, x, x))
+    close(jax.jit(module.apply)(variables, x), jax.jit(lambda x: source(x, x, x))(x))
     names = {"*": "*_proj", "out": "output_proj"}
     back, _ = unifreeze.transfer(variables, eqx.filter_eval_shape(lambda: source), rename=names)
     assert eqx.tree_equal(back, source)

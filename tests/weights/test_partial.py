@@ -200,6 +200,21 @@ def test_donating_the_result_spares_the_base(file):
     jax.tree.map(np.testing.assert_array_equal, base, small())
 
 
+def test_arrays_that_are_not_contiguous(file):
+    """safetensors writes an array's memory as it lies, whatever its strides."""
+    head = small(1)["head"]
+    tuned = small() | {"head": {"kernel": head["kernel"].T, "bias": head["kernel"][:, 0]}}
+    unifreeze.save(file, tuned, "train head")
+    jax.tree.map(np.testing.assert_array_equal, unifreeze.restore(file, small()), tuned)
+
+
+def test_the_result_is_sharded_like_the_base(file):
+    unifreeze.save(file, small(), "train head")
+    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu")[:2], "x"), jax.P("x"))
+    restored = unifreeze.restore(file, jax.device_put(small(), sharding))
+    assert {leaf.sharding for leaf in jax.tree.leaves(restored)} == {sharding}
+
+
 def test_a_missing_folder_is_made(tmp_path):
     unifreeze.save(tmp_path / "run" / "1" / "tuned", small(), "train head")
     assert saved_spec(tmp_path / "run" / "1" / "tuned") == "train head"

@@ -194,7 +194,8 @@ def test_the_axis_of_a_stack_is_not_guessed():
 
 def test_grow_across_layouts():
     source = {"conv": {"kernel": np.arange(24.0).reshape(2, 2, 2, 3), "bias": np.arange(3.0)}}
-    target = {"conv": eqx.nn.Conv2d(2, 5, 2, key=KEY)}
+    shapes = jax.eval_shape(lambda: {"conv": eqx.nn.Conv2d(2, 5, 2, key=KEY)})
+    target = jax.tree.map(lambda x: -1.0 - np.arange(x.size).reshape(x.shape), shapes)
     result, report = transfer(source, target, grow="conv")
     new, old = result["conv"], target["conv"]
     np.testing.assert_array_equal(new.weight[:3], source["conv"]["kernel"].transpose(3, 2, 0, 1))

@@ -111,9 +111,13 @@ def _link(
         stored = tuple(have[i] for i in np.argsort(arranged[1].axes))
         problem += f"; in the target's layout the source is {stored}" * (stored != shapes[0])
     if len(have) > 1 and sorted(have) == sorted(want):
-        hint = "'conv_transpose' or 'conv_transpose_kernel' for a transposed convolution"
-        hint = hint if len(have) > 2 + stacked else "'same' or 'transposed'"
-        raise _Misfit(f"{problem}. If only the order differs, say {hint} in layouts=")
+        hint = "'same' or 'transposed' in layouts="
+        if len(have) > 2 + stacked and a.form.role == b.form.role == "matrix":
+            hint += ", or 'conv_transpose' or 'conv_transpose_kernel' for a transposed convolution"
+        raise _Misfit(
+            f"{problem}. If only the order differs, say {hint}; "
+            "for any other order, transpose it in the source"
+        )
     advice = "" if grow is None else f". Name it in {'grow= or ' * smaller}reset="
     raise _Misfit(problem + advice)
 

@@ -13,6 +13,7 @@ import pytest
 import safetensors.numpy
 import zoo
 from flax.training.train_state import TrainState
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from safetensors import safe_open
 
 import unifreeze
@@ -210,7 +211,7 @@ def test_arrays_that_are_not_contiguous(file):
 
 def test_the_result_is_sharded_like_the_base(file):
     unifreeze.save(file, small(), "train head")
-    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu")[:2], "x"), jax.P("x"))
+    sharding = NamedSharding(Mesh(jax.devices("cpu")[:2], "x"), PartitionSpec("x"))
     restored = unifreeze.restore(file, jax.device_put(small(), sharding))
     assert {leaf.sharding for leaf in jax.tree.leaves(restored)} == {sharding}
 

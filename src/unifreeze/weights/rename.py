@@ -4,7 +4,7 @@ import difflib
 import functools
 import re
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from unifreeze.errors import SpecError
 from unifreeze.view.leaf import Path, dotted
@@ -58,7 +58,7 @@ def checked(rename: Renames | None) -> dict[str, list[str]]:
         raise SpecError(f"rename is a dict of {{source path: target path}}, not {rename!r:.80}")
     entries = {}
     for entry, value in (rename or {}).items():
-        templates = list(value) if isinstance(value, (list, tuple)) else [value]
+        templates: list[Any] = list(value) if isinstance(value, (list, tuple)) else [value]
         if not templates or not all(isinstance(text, str) for text in (entry, *templates)):
             raise SpecError(f"rename maps a path to a path, but it has {entry!r}: {value!r:.80}")
         wildcards = len(_WILDCARD.findall(entry))

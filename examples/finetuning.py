@@ -37,11 +37,11 @@ def load_model(framework, size):
     return model, run
 
 
-def make_step(run, tx, spec):
+def make_step(run, tx, spec, batch_statistics=True):
     """A training step that skips the gradients of what `spec` freezes."""
 
     def loss_fn(model, images, labels):
-        logits, model = run(model, images, train=True)
+        logits, model = run(model, images, train=batch_statistics)
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(), model
 
     # Frozen BatchNorm layers keep ImageNet's statistics, and trained ones learn the digits'.

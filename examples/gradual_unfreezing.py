@@ -18,20 +18,21 @@ import unifreeze
 # The last rule that matches wins, so the last block keeps its earlier start.
 SPEC = """
 train @head
-train @blocks[-4:] lr 0.3 decay 0.7 from {second}
-train @blocks[-1] lr 0.3 from {first}
+train @blocks[-4:] lr 0.05 decay 0.7 from {second}
+train @blocks[-1] lr 0.05 from {first}
 """
 
 
 def plot(losses, shares, stages, path):
     figure = Figure(figsize=(7, 4.5), layout="constrained")
     top, bottom = figure.subplots(2, sharex=True, height_ratios=[2, 1])
-    top.semilogy(losses)
+    top.plot(losses)
     top.set(ylabel="Training loss", title="Gradual unfreezing of ResNet-18 on handwritten digits")
     bottom.fill_between(range(len(shares) + 1), [*shares, shares[-1]], step="post", alpha=0.4)
     bottom.set(xlabel="Step", ylabel="Share trained", xlim=(0, len(shares)), ylim=(0, 1.25))
     bottom.set_yticks([0, 0.5, 1])
     bottom.yaxis.set_major_formatter(PercentFormatter(1))
+    top.set_ylim(bottom=0)
     for start, name in stages.items():
         top.axvline(start, color="grey", linestyle=":")
         label = f"{name}: {shares[start]:.2%}"
@@ -55,13 +56,15 @@ def main(argv=None):
     start, run = finetuning.load_model(args.framework, args.size)
     print(f"\n{unifreeze.summary(start, spec)}\n", flush=True)
 
-    tx = unifreeze.optimizer(start, spec, optax.adamw(2e-3))
+    tx = unifreeze.optimizer(start, spec, optax.adamw(5e-3))
     model, state, losses, shares = start, tx.init(start), [], []
     progress = tqdm(digits.batches(data, args.batch, args.steps), "Fine-tuning", args.steps)
     for i, batch in enumerate(progress):
         if i in stages:
             # The optimizer needs no help. This lets the gradient skip what is still frozen.
-            step = finetuning.make_step(run, tx, spec.at(i))
+            # BatchNorm keeps ImageNet's statistics throughout: switching a block to the batch's
+            # as it joins would change what the later layers see, and the loss would jump.
+            step = finetuning.make_step(run, tx, spec.at(i), batch_statistics=False)
             now = unifreeze.summary(model, spec.at(i))
         model, state, loss = step(model, state, batch)
         losses.append(float(loss))

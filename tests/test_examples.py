@@ -167,7 +167,7 @@ def test_gradual_unfreezing(tmp_path):
         ["--steps", "9", "--size", "16", "--plot", str(plot)]
     )
     stages = [["fc"], ["fc", "layer4_1"], ["fc", "layer4_1", "layer4_0", "layer3_1", "layer3_0"]]
-    assert differing(start, tuned) == under(start, *stages[-1])
+    assert differing(start, tuned) == under(start, *stages[-1]) - under(start, "batch_stats")
     sizes = {path: array.size for path, array in flatten_dict(start["params"]).items()}
     trained = [sum(sizes[path] for path in under(start["params"], *names)) for names in stages]
     np.testing.assert_allclose(shares, np.repeat(trained, 3) / sum(sizes.values()))

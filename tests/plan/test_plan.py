@@ -1,3 +1,4 @@
+import gc
 import pickle
 import sys
 
@@ -6,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import real_trees
+from flax import nnx
 
 import unifreeze
 from unifreeze import SpecError
@@ -28,6 +30,13 @@ def test_a_plan_at_a_step_is_the_plan_of_the_spec_at_that_step():
         assert unifreeze.plan(PARAMS, spec).at(step).trained == expected.trained
         assert unifreeze.plan(PARAMS, spec).at(step).groups == expected.groups
     assert unifreeze.plan(PARAMS, spec).at(4).trained[0] is None
+
+
+def test_a_waiting_first_rule_leaves_a_tie_to_the_rule_that_names_it():
+    table = nnx.Param(np.ones(3, "f"))
+    model = nnx.Dict(body=nnx.Param(np.ones(1, "f")), embed=table, head=table)
+    spec = unifreeze.Spec.parse("train body from 5; train head")
+    assert [unifreeze.summary(model, spec.at(step)).trainable for step in (4, 5)] == [3, 4]
 
 
 @pytest.mark.parametrize(
@@ -152,3 +161,14 @@ def test_keys_stay_text_in_an_error():
     with pytest.raises(SpecError) as error:
         unifreeze.plan({"a\x1b[31m": np.ones(1)}, "train x")
     assert r"a\x1b[31m" in str(error.value)
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_the_garbage_collector_is_left_as_it_was(enabled):
+    try:
+        (gc.enable if enabled else gc.disable)()
+        with pytest.raises(SpecError):
+            unifreeze.plan(PARAMS, "train nothing")
+        assert gc.isenabled() == enabled
+    finally:
+        gc.enable()

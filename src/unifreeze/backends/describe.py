@@ -158,11 +158,11 @@ def _dtype_nature(dtype: Any, filtered: bool) -> Nature:
 def _guess_frameworks(found: list[Found]) -> dict[Keys, Backend]:
     """The framework of each dict of layers, from the names in it."""
     groups: dict[Keys, tuple[set[str], set[str]]] = defaultdict(lambda: (set(), set()))
-    for leaf in found:
-        if leaf.backend is None:
-            layer_keys, leaf_names = groups[leaf.keys[:-2]]
-            layer_keys.update(map(str, leaf.keys[-2:-1]))
-            leaf_names.update(_split(leaf.keys[-1:])[-1:])
+    plain = [leaf.keys for leaf in found if leaf.backend is None]
+    for model, layer in {(keys[:-2], keys[-2:-1]) for keys in plain}:
+        groups[model][0].update(map(str, layer))
+    for model, name in {(keys[:-2], keys[-1:]) for keys in plain}:
+        groups[model][1].update(_split(name)[-1:])
     known = frameworks()
     return {
         keys: next((backend for backend in known if backend.recognises(*names)), PYTREE)

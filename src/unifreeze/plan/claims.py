@@ -69,7 +69,8 @@ class Claims:
         hits = [
             hit
             for hit in hits
-            if not any(set(cuts) <= set(hit.cuts) for cuts in excepted.get(hit.node, ()))
+            if hit.node not in excepted
+            or not any(set(cuts) <= set(hit.cuts) for cuts in excepted[hit.node])
         ]
         if selected and not hits and rule.selection.selectors != EVERYTHING.selectors:
             self.notes.append(f"'{rule}' does nothing: its 'except' takes away all it selects.")

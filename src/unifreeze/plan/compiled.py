@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from unifreeze.backends.flat import Flat, flatten
 from unifreeze.errors import SpecError, warn
+from unifreeze.plan.bulk import in_bulk
 from unifreeze.plan.claims import Claims
 from unifreeze.plan.declared import declared_outline
 from unifreeze.plan.grid import union
@@ -87,6 +88,7 @@ def plan(params: Any, spec: SpecLike, *, backend: str | None = None) -> Plan:
     return bind(params, spec, backend)[1]
 
 
+@in_bulk()
 def bind(params: Any, spec: SpecLike, backend: str | None = None) -> tuple[Flat, Plan]:
     """The model flattened, and the plan whose leaves are exactly those, in that order."""
     flat = flatten(params, backend)
@@ -119,7 +121,24 @@ def _compile(view: View, rules: Rules, unordered: bool) -> tuple[Plan, tuple[str
         for extra in dict.fromkeys(extras)
         if extra not in named and (name := dotted(extra))
     ]
-    return Plan(view, rules, resolve(claims, rules)), tuple(notes)
+    compiled = Plan(view, rules, resolve(claims, rules))
+    return compiled, (*notes, *_frozen_by_waiting(compiled))
+
+
+def _frozen_by_waiting(compiled: Plan) -> list[str]:
+    """`Rules.at` turns a waiting rule into `freeze`, which also reaches siblings of `params`."""
+    view, rules = compiled.view, compiled.rules
+    extras = [i for i, x in enumerate(view.leaves) if x.nature is Nature.EXTRA]
+    for step in sorted({rule.start - 1 for rule in rules.rules if rule.start and extras}):
+        now = rules.at(step)
+        meant, found = compiled.at(step).pieces, resolve(Claims(view, now), now)
+        if lost := [i for i in extras if treatment(meant[i]) != treatment(found[i])]:
+            return [
+                f"'{view.path(lost[0])}' trains at step {step}, but spec.at({step}) freezes it, "
+                "because a 'from' rule that comes later matches it too. Put the rule that names "
+                "it last."
+            ]
+    return []
 
 
 def _shared_arrays(flat: Flat, compiled: Plan) -> list[str]:

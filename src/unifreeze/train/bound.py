@@ -3,32 +3,33 @@
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
+from unifreeze.plan.bulk import in_bulk
 from unifreeze.plan.compiled import Plan, bind
 from unifreeze.plan.region import Region
 from unifreeze.train.parts import Instance, Skeleton, instances
 
 
 class Bound:
+    @in_bulk()
     def __init__(self, tree: Any, plan: Plan) -> None:
-        self.flat, self.plan = bind(tree, plan)
-        self.skeleton = Skeleton(self.flat, self.plan)
-        self.parts = instances(self.plan)
+        self.flat, plan = bind(tree, plan)
+        self.skeleton = Skeleton(self.flat, plan)
+        self.parts = instances(plan)
         self.values = list(self.flat.values)
-        self.trained = {i: r for i, r in enumerate(self.plan.trained) if r is not None}
+        self.trained = {i: r for i, r in enumerate(plan.trained) if r is not None}
 
     def of(self, regions: Mapping[int, Region]) -> Any:
         return self.skeleton.tree({i: region.take(self.values[i]) for i, region in regions.items()})
 
-    def own(self, instance: Instance) -> Any:
-        return self.of(self.regions(instance))
-
     def regions(self, instance: Instance) -> dict[int, Region]:
         return {i: part.region for i, part in self.parts[instance].items()}
 
+    @in_bulk()
     def by_instance(self) -> dict[str, Any]:
-        return {str(instance): self.own(instance) for instance in self.parts}
+        return {str(instance): self.of(self.regions(instance)) for instance in self.parts}
 
     def live(self, step: Any) -> Any:
         """The tree of all that trains, with zeros for the stages that start after `step`."""
@@ -51,5 +52,5 @@ def put(region: Region, array: Any, joined: Any) -> Any:
     """Like `region.put`, in the wider of the two dtypes."""
     if region.whole:
         return joined
-    dtype = jnp.result_type(array.dtype, joined.dtype)
+    dtype = jax.dtypes.canonicalize_dtype(jnp.promote_types(array.dtype, joined.dtype))
     return region.put(array.astype(dtype), joined.astype(dtype))

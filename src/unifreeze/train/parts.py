@@ -12,6 +12,7 @@ import numpy as np
 import optax
 
 from unifreeze.backends.flat import Flat
+from unifreeze.plan.bulk import in_bulk
 from unifreeze.plan.compiled import Plan
 from unifreeze.plan.grid import Grid, union
 from unifreeze.plan.pieces import Piece
@@ -49,6 +50,7 @@ class Part(NamedTuple):
 
 
 @functools.lru_cache(maxsize=16)
+@in_bulk()
 def instances(plan: Plan) -> dict[Instance, dict[int, Part]]:
     """The parts of each instance, by the position of their leaf."""
     owned: dict[Instance, dict[int, list[Piece]]] = {}
@@ -77,6 +79,7 @@ def slice_marks(plan: Plan) -> dict[str, optax.MaskedState]:
         f"{instance} {'.'.join(plan.view.leaves[i].address)} {axis} {n} {start} {stop}"
         for instance, parts in instances(plan).items()
         for i, part in parts.items()
+        if not part.region.whole
         for axis in part.region.cut_axes
         for n, box in enumerate(part.region.boxes)
         for start, stop in box[axis]

@@ -103,10 +103,12 @@ def _build(leaves: tuple[Leaf, ...]) -> Node:
         if node.leaf is None and not node.children:
             node.leaf = i
     order = functools.cache(natural_order)
+    has_bare_members = any(leaf.bare_is_first for leaf in leaves)
     for node in list(root.walk()):
         if node.children:
             _name_leaves(node, leaves)
-            _name_bare_members(node, leaves)
+            if has_bare_members:
+                _name_bare_members(node, leaves)
             children = sorted(node.children.values(), key=lambda child: order(child.name))
             node.children = {child.own: child for child in children}
     return root

@@ -206,6 +206,13 @@ def test_after_a_layer_of_a_stack_the_axes_are_that_layers():
     assert listed.sum() == 2 * 4 * 2
 
 
+def test_brackets_may_follow_a_row_or_a_slice_of_a_list():
+    assert unifreeze.summary({"x": np.ones((2, 5))}, "train x[1][2:]").trainable == 3
+    assert (
+        unifreeze.summary({"x": [np.ones(5) for _ in range(3)]}, "train x[1:][2:]").trainable == 6
+    )
+
+
 def test_a_stack_on_another_axis_must_be_declared():
     params = model({"blocks": jax.tree.map(lambda x: np.moveaxis(x, 0, 1), block(12))})
     with pytest.raises(SpecError, match="stacked blocks axis 0"):
@@ -261,6 +268,7 @@ def test_roles_can_be_defined_and_corrected():
         ("train @linear[-1]", "a kind has no numbered members"),
         ("train head.weight[:, 4:]", "Its shape is (4, 3)"),
         ("train head.bias[:, 1]", "too many axes"),
+        ("train head.weight[2:][:1]", "one pair of brackets"),
         ("train blocks[0, 1]", "takes one index"),
         ("@stem = embd; train head", "Did you mean"),
         ("train head decay 0.5", "'decay' finds no blocks"),

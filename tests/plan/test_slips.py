@@ -76,3 +76,11 @@ def test_brackets_never_skip_an_unnumbered_first_member():
     for spec, expected in {"dense[1:]": "dense_1 dense_2", "@blocks[:2]": "dense dense_1"}.items():
         mask = unifreeze.mask(params, f"train {spec}")
         assert [name for name in mask if mask[name]["kernel"]] == expected.split()
+
+
+def test_a_waiting_rule_that_would_freeze_a_sibling_of_params_warns():
+    params = {"params": {"fc": layer()}, "lora": {"fc": norm(), "out": norm()}}
+    with pytest.warns(UserWarning, match=r"'lora\.fc\.\w+' trains at step 4, but spec\.at\(4\)"):
+        unifreeze.plan(params, "train lora; train **.fc from 5")
+    with warnings.catch_warnings(action="error"):
+        unifreeze.plan(params, "train **.fc from 5; train lora")

@@ -136,6 +136,17 @@ class Brackets:
         return cursor._replace(cuts=(*cursor.cuts, *cuts), void=void)
 
 
+def refuse_slicing_twice(cursors: Sequence[Cursor], first: Index) -> None:
+    """In Python `weight[2:][:1]` slices axis 0 twice, where we would go on to axis 1."""
+    array = next((cursor.node for cursor in cursors if cursor.node.leaf is not None), None)
+    if array is not None and any(isinstance(item, Slice) for item in first.items):
+        raise Refusal(
+            first,
+            f"a slice of the array '{array}' cannot be followed by more brackets",
+            "Write one pair of brackets, with a comma between the axes, as in [2:4, :8].",
+        )
+
+
 def _refuse_skipping_bare(parent: Node, stem: str, index: Index) -> None:
     """`dense[:2]` means `dense` and `dense_1` to a Keras user, and only `dense_1` to others."""
     item = index.items[0]

@@ -10,7 +10,7 @@ from unifreeze.plan.claims import Claim, Claims
 from unifreeze.plan.grid import Grid, union
 from unifreeze.plan.region import Region
 from unifreeze.spec.rules import Rules
-from unifreeze.spec.syntax import FROZEN
+from unifreeze.spec.syntax import EVERYTHING, FROZEN, Rule
 from unifreeze.view.leaf import Leaf, Nature
 from unifreeze.view.node import Node
 
@@ -36,6 +36,8 @@ def resolve(claims: Claims, rules: Rules) -> tuple[Pieces, ...]:
     view = claims.outline.view
     found: list[Pieces] = [()] * len(view.leaves)
     deciders: dict[int, Node] = {}
+    # A first rule that only stands for the default has no say in a tie. `Rules.at` may add one.
+    sets_rest = rules.unordered or rules.rules[:1] == (Rule(EVERYTHING, FROZEN),)
     # Arrays of one stack mostly have the same claims, and many have the same shape.
     paint = functools.cache(functools.partial(_paint, rules))
     for node in view.parameters(view.root):
@@ -46,7 +48,7 @@ def resolve(claims: Claims, rules: Rules) -> tuple[Pieces, ...]:
             _check_agreement(node, leaf, on, rules)
         pieces = paint(leaf.shape, on, default)
         if leaf.aliases:
-            decides = node in claims.spared or any(c.rule or not rules.unordered for c in on)
+            decides = node in claims.spared or any(c.rule or not sets_rest for c in on)
             other = deciders.get(node.leaf)
             if other is not None and decides:
                 _check_tie(other, found[node.leaf], node, pieces)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from unifreeze.plan import roles
-from unifreeze.plan.brackets import Brackets, Members
+from unifreeze.plan.brackets import Brackets, Members, refuse_slicing_twice
 from unifreeze.plan.cursor import (
     Cursor,
     NoMatch,
@@ -84,6 +84,8 @@ class Matcher:
             before_index = indexed if after is None else isinstance(after, Index)
             if not isinstance(step, Index):
                 cursors = self._expand(cursors, steps[max(i - 1, 0)])
+            elif before_index:
+                refuse_slicing_twice(cursors, step)
             if isinstance(step, Role) and self._is_run(step, after):
                 index = after if isinstance(after, Index) else None
                 found, i = self._run(cursors, step, index), i + (index is not None)

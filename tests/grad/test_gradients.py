@@ -29,6 +29,18 @@ def test_dense_arrays_names_the_path_and_the_operation():
     assert unifreeze.dense_arrays(tied, shapes, "train two", ids) == {}
 
 
+def test_stop_gradient_with_slices_inside_the_loss_holds_and_is_reported():
+    def loss(params):
+        return unifreeze.stop_gradient(params, "train one.weight[9:]")["one"]["embedding"][
+            IDS
+        ].sum()
+
+    params, spec = tables(), "train one.weight[8:]"
+    grads = jax.jit(unifreeze.grad(loss, spec))(params)
+    assert grads["one"]["embedding"][:, 0].tolist() == [0] * 9 + [2]
+    assert unifreeze.dense_arrays(loss, params, spec) == {"one.weight": "custom_jvp_call"}
+
+
 def test_frozen_numpy_parameters_can_be_indexed_by_tracers():
     params = tables()
     ours = jax.jit(lambda ids: unifreeze.grad(tied, "train two.weight[8:]")(params, ids))(IDS)

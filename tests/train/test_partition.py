@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import zoo
+from flax import nnx
 from train.loops import assert_close, assert_same_bits, jit, noise
 
 import unifreeze
@@ -99,3 +100,16 @@ def test_the_frozen_half_may_be_stored_in_less_precision():
     trainable, frozen = unifreeze.partition({"a": jnp.full(2, 1 + 2**-12)}, "train a[1:]")
     whole = unifreeze.combine(trainable, jax.tree.map(lambda x: x.astype(jnp.bfloat16), frozen))
     assert whole["a"].tolist() == [1, 1 + 2**-12]
+
+
+def test_halves_of_an_nnx_module_with_equal_shapes_are_not_mixed_up():
+    model = nnx.Dict(a=nnx.Param(np.zeros(2, "f")), b=nnx.Param(np.ones(2, "f")))
+    (trainable, _), (_, frozen) = (unifreeze.partition(model, f"train {name}") for name in "ab")
+    with pytest.raises(unifreeze.SpecError, match="not the ones that the frozen half lacks"):
+        unifreeze.combine(trainable, frozen)
+
+
+@pytest.mark.filterwarnings("error")
+def test_numpy_doubles_are_sliced_without_a_warning():
+    whole = unifreeze.combine(*unifreeze.partition({"a": np.arange(2.0)}, "train a[1:]"))
+    assert whole["a"].tolist() == [0, 1]

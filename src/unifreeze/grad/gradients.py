@@ -77,7 +77,8 @@ def dense_arrays(
 
     Maps each one's path to the operation that needs it whole. The result of training is the same;
     only time and memory are lost. `fn(params, *args, **kwargs)` is traced and never run, so
-    shapes will do in place of arrays.
+    shapes will do in place of arrays. Unlike `grad`, this answers at once and makes no function:
+    write `dense_arrays(fn, params, spec, batch)`.
     """
     flat, plan = bind(params, spec, backend)
     kinds = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from unifreeze.backends.mutable import sharing_state
 from unifreeze.backends.walk import Shell
@@ -63,6 +64,9 @@ def combine(trainable: Any, frozen: Any) -> Any:
         if not isinstance(frozen, Remainder):
             return jax.tree.map(_join, trainable, frozen, is_leaf=lambda node: node is None)
         parts = dict(zip(frozen.holes, jax.tree.leaves(trainable), strict=True))
+        own = frozen.shell.fill(map(parts.get, range(len(frozen.values))), as_pytree=True)
+        if _key_paths(own) != _key_paths(trainable):
+            raise ValueError("the trainable leaves are not the ones that the frozen half lacks")
         return frozen.shell.fill(_join(parts.get(i), rest) for i, rest in enumerate(frozen.values))
     except ValueError as error:
         raise SpecError(
@@ -73,7 +77,8 @@ def combine(trainable: Any, frozen: Any) -> Any:
 def stop_gradient(params: Any, spec: SpecLike, *, backend: str | None = None) -> Any:
     """The same model, through whose frozen parts no gradient passes.
 
-    Only `optimizer` stops weight decay, and for slices `value_and_grad` saves more work.
+    Only `optimizer` stops weight decay. For slices `value_and_grad` saves more work: use it in
+    place of this, since an array that is sliced here runs dense there.
     """
     flat, plan = bind(params, spec, backend)
 
@@ -81,12 +86,30 @@ def stop_gradient(params: Any, spec: SpecLike, *, backend: str | None = None) ->
         if region is None:
             is_data = nature not in (Nature.FIXED, Nature.SETTING) and isinstance(value, jax.Array)
             return jax.lax.stop_gradient(value) if is_data else value
-        return (
-            value if region.whole else region.put(jax.lax.stop_gradient(value), region.take(value))
-        )
+        return value if region.whole else _only_through(region, value)
 
     natures = (leaf.nature for leaf in plan.view.leaves)
     return sharing_state(flat.rebuild(map(stopped, flat.values, plan.trained, natures)), params)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _only_through(region: Region, array: Any) -> Any:
+    """`array`, passing gradients in `region` alone.
+
+    As one operation on the whole array, `dense_arrays` can tell that it keeps a `scan` from being
+    cut. An array put together from its parts would look like any other computed value.
+    """
+    return array
+
+
+@_only_through.defjvp
+def _only_through_jvp(region: Region, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    [array], [tangent] = primals, tangents
+    return _only_through(region, array), region.put(jnp.zeros_like(tangent), region.take(tangent))
+
+
+def _key_paths(tree: Any) -> list[Any]:
+    return [path for path, _ in jax.tree.leaves_with_path(tree)]
 
 
 def _join(part: Any, rest: Any) -> Any:

@@ -41,8 +41,9 @@ class Grid:
             mask &= covered.reshape([-1 if i == axis else 1 for i in range(mask.ndim)])
         return mask
 
-    def covered(self, region: Region) -> np.ndarray:
-        return np.logical_or.reduce([self.mask(_cuts(box)) for box in region.boxes])
+    def covered(self, *regions: Region) -> np.ndarray:
+        """Which cells are in any of `regions`."""
+        return np.logical_or.reduce([self.mask(_cuts(box)) for r in regions for box in r.boxes])
 
     def region(self, mask: np.ndarray) -> Region:
         """The cells of `mask`. Equal sets of elements give equal regions, on any grid."""
@@ -78,7 +79,7 @@ def union(regions: Sequence[Region]) -> Region:
     if len(regions) == 1:
         return regions[0]
     grid = Grid.of(regions)
-    return grid.region(np.logical_or.reduce([grid.covered(region) for region in regions]))
+    return grid.region(grid.covered(*regions))
 
 
 def _cuts(box: Box) -> Cuts:

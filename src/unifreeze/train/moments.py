@@ -61,7 +61,7 @@ def minus(region: Region, others: Sequence[Region]) -> Region | None:
     if region in others:
         return None
     grid = Grid.of([region, *others])
-    cells = grid.covered(region) & ~np.logical_or.reduce([grid.covered(o) for o in others])
+    cells = grid.covered(region) & ~grid.covered(*others)
     return grid.region(cells) if cells.any() else None
 
 

@@ -88,8 +88,7 @@ class _Layers:
             )
             return FREE
         grid = Grid.of(regions)
-        trained = np.logical_or.reduce([grid.covered(region) for region in regions])
-        return np.broadcast_to(~grid.spread(trained), regions[0].shape)
+        return np.broadcast_to(~grid.spread(grid.covered(*regions)), regions[0].shape)
 
     def warn_of_the_rest(self) -> None:
         """Statistics beside frozen parameters, in a layer that no framework has asked about."""

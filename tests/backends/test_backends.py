@@ -147,6 +147,13 @@ def test_a_tied_parameter_gets_the_sum_of_its_gradients_and_stays_tied():
     np.testing.assert_allclose(new.head.kernel[...], model.head.kernel[...] - 3)
 
 
+def test_a_parameter_shared_by_separate_modules_is_a_warning():
+    tied = Tied(False)
+    with pytest.warns(UserWarning, match=r"'a\.kernel' and 'b\.kernel' are one parameter"):
+        unifreeze.plan({"a": tied.embed, "b": tied.head}, "")
+    assert unifreeze.summary(nnx.Dict(a=tied.embed, b=tied.head), "").trainable == 4
+
+
 class Bag:
     """A container that JAX does not know."""
 

@@ -126,3 +126,16 @@ def test_nnx_scan_advances_statistics_and_keys_as_nnx_grad_does():
         np.testing.assert_allclose(a[3:], b[3:], rtol=1e-3, atol=1e-6)
     np.testing.assert_allclose(ours.blocks.norm.var[...], theirs.blocks.norm.var[...], rtol=1e-5)
     assert ours.blocks.dropout.rngs.count[...].tolist() == [2] * 5
+
+
+def test_two_objects_that_draw_from_one_rngs_are_refused():
+    def loss(model, rngs):
+        return model.w[...].sum(), (model.rngs(), rngs())
+
+    rngs = nnx.Rngs(0)
+    model = nnx.Dict(w=nnx.Param(np.ones(1, "f")), rngs=rngs)
+    gradient = unifreeze.grad(loss, "", has_aux=True)
+    with pytest.raises(unifreeze.SpecError, match=r"rngs\.default\.count' and .* one variable"):
+        gradient(model, rngs)
+    first, second = gradient(model, rngs.fork())[1]
+    assert first != second

@@ -90,6 +90,10 @@ class Framework(Backend):
         """Whether plain dicts with these last two levels of keys come from this framework."""
         return False
 
+    def is_parameter_object(self, node: Any) -> bool:
+        """Whether `node` is a parameter that the framework ties by holding the object twice."""
+        return False
+
     def axis_names(self, node: Any) -> Sequence[Any] | None:
         """The sharding annotation of `node`, if it is an annotated box around one array."""
         return None

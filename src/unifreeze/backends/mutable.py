@@ -6,6 +6,8 @@ from typing import Any
 
 import jax
 
+from unifreeze.errors import SpecError
+
 
 def detach(tree: Any) -> Any:
     """`tree` with copies of its mutable objects, which the current trace may change."""
@@ -47,8 +49,29 @@ def absorb(tree: Any, changes: Any) -> None:
         from flax import nnx
 
         objects = _objects(tree)
+        _refuse_rival_changes(objects, changes)
         for i, state in changes.items():
             nnx.update(objects[i], state)
+
+
+def _refuse_rival_changes(objects: list[Any], changes: Any) -> None:
+    """Objects are copied one by one, so two that share an `Rngs` would draw the same numbers."""
+    from flax import nnx
+
+    changed: dict[int, str] = {}
+    for i, state in changes.items():
+        variables = dict(nnx.to_flat_state(nnx.state(objects[i])))
+        for path, _ in nnx.to_flat_state(state):
+            if not isinstance(variable := variables.get(path), nnx.Variable):
+                continue
+            name = ".".join(map(str, (type(objects[i]).__name__, *path)))
+            if id(variable) in changed:
+                raise SpecError(
+                    f"'{changed[id(variable)]}' and '{name}' are one variable, which the function "
+                    "changes through two NNX objects. Give each its own (for an Rngs, pass "
+                    "rngs.fork()), or hold both in one module."
+                )
+            changed[id(variable)] = name
 
 
 def sharing_state(copy: Any, original: Any) -> Any:

@@ -39,6 +39,11 @@ class NNX(Framework):
             return read_pytree(node, _is_variable)
         return _read_module(node)
 
+    def is_parameter_object(self, node: Any) -> bool:
+        from flax import nnx
+
+        return isinstance(node, nnx.Param)
+
     def axis_names(self, node: Any) -> Sequence[Any] | None:
         if not _is_variable(node):
             return None

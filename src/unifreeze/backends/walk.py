@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import jax
 
 from unifreeze.backends.base import Backend, Contents, FrameworkContents, Keys, read_pytree
-from unifreeze.backends.registry import Awake
+from unifreeze.backends.registry import Awake, traits
+from unifreeze.errors import warn
 from unifreeze.view.leaf import Kind
 
 
@@ -60,6 +61,7 @@ class Walk:
     anchors: dict[Hashable, Keys] = field(default_factory=dict)
     homes: dict[Keys, Hashable] = field(default_factory=dict)
     awake: Awake = field(default_factory=Awake)
+    _objects: dict[int, Found] = field(default_factory=dict)
     _leaf_types: dict[type, bool] = field(default_factory=dict)
 
     def open(self, place: Found) -> Shell | None:
@@ -69,6 +71,8 @@ class Walk:
         if owner is None and self._is_leaf(node):
             self.found.append(place)
             return None
+        if owner is not None and traits(owner).is_parameter_object(node):
+            self._check_met_once(place)
         contents = owner.read(node) if owner else read_pytree(node, self.awake.claims)
         backend = owner or place.backend
         children = []
@@ -91,6 +95,15 @@ class Walk:
         if owner is not None and self._is_leaf(node):
             as_pytree = _ByKeys(tuple(".".join(map(str, e.keys)) for e in contents.entries))
         return Shell(contents.rebuild, as_pytree, tuple(children))
+
+    def _check_met_once(self, place: Found) -> None:
+        first = self._objects.setdefault(id(place.value), place)
+        if first is not place:
+            one, other = (".".join(map(str, found.keys)) for found in (first, place))
+            warn(
+                f"'{one}' and '{other}' are one parameter, but in separate modules they are read "
+                "as two and would drift apart. Hold both in one module, such as an nnx.Dict."
+            )
 
     def _is_leaf(self, node: Any) -> bool:
         cls = type(node)

@@ -169,7 +169,7 @@ def build(arrays, container, stacked):
     return CONTAINERS[container](flat)
 
 
-@pytest.mark.filterwarnings("ignore:nothing trains")
+@pytest.mark.filterwarnings("ignore:nothing trains", "ignore:.* does nothing")
 @pytest.mark.parametrize("seed", range(14))
 def test_the_guarantees(seed):
     case, container = Case(seed), list(CONTAINERS)[seed % len(CONTAINERS)]

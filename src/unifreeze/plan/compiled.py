@@ -88,16 +88,16 @@ def plan(params: Any, spec: SpecLike, *, backend: str | None = None) -> Plan:
     return bind(params, spec, backend)[1]
 
 
-@in_bulk()
 def bind(params: Any, spec: SpecLike, backend: str | None = None) -> tuple[Flat, Plan]:
     """The model flattened, and the plan whose leaves are exactly those, in that order."""
-    flat = flatten(params, backend)
-    if isinstance(spec, Plan):
-        return flat, _fit(spec, flat.view, inside_shard_map())
-    rules = Rules.parse(spec)
-    compiled, notes = _compile(flat.view, rules, rules.unordered)
-    if inside_shard_map():
-        refuse_cuts_of_shards(flat.view, flat.values, rules)
+    with in_bulk():
+        flat = flatten(params, backend)
+        if isinstance(spec, Plan):
+            return flat, _fit(spec, flat.view, inside_shard_map())
+        rules = Rules.parse(spec)
+        compiled, notes = _compile(flat.view, rules, rules.unordered)
+        if inside_shard_map():
+            refuse_cuts_of_shards(flat.view, flat.values, rules)
     for note in (*notes, *_shared_arrays(flat, compiled)):
         warn(note)
     return flat, compiled

@@ -13,7 +13,6 @@ from unifreeze.train.parts import Instance, Skeleton, instances
 
 
 class Bound:
-    @in_bulk()
     def __init__(self, tree: Any, plan: Plan) -> None:
         self.flat, plan = bind(tree, plan)
         self.skeleton = Skeleton(self.flat, plan)

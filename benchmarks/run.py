@@ -69,7 +69,7 @@ def main():
     add = parser.add_argument
     add("--cases", nargs="+", choices=cases.TITLES, help="only these; the docs are left alone")
     add("--sizes", nargs="+", choices=model.SIZES, help="only these; the docs are left alone")
-    add("--seconds", type=float, default=3, help="how long to time each recipe (default 3)")
+    add("--seconds", type=float, default=8, help="how long to time each recipe (default 8)")
     add("--out", type=Path, help="write the JSON into this folder, and leave the docs alone")
     add("--publish", type=Path, metavar="JSON", help="put an earlier run in the docs, and stop")
     args = parser.parse_args()

@@ -59,7 +59,6 @@ class Awake:
             for backend in reversed(_backends.values())
             if backend.module is None or backend.module in sys.modules
         ]
-        self._types = tuple(cls for _, types in self._claims for cls in types)
         self._owners: dict[type, Backend | None] = {}
 
     def owner(self, node: object) -> Backend | None:
@@ -70,7 +69,8 @@ class Awake:
         return self._owners[cls]
 
     def claims(self, node: object) -> bool:
-        return isinstance(node, self._types)
+        # By type, because `isinstance` runs Python code for each framework's metaclass.
+        return self.owner(node) is not None
 
     def axis_names(self, node: object) -> Sequence[Any]:
         """The names that `node` gives the axes of its array, if it is such a box."""

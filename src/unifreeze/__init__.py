@@ -2,7 +2,15 @@
 
 from unifreeze.backends.base import Backend, Contents, Entry
 from unifreeze.backends.registry import register_backend
-from unifreeze.errors import SpecError
+from unifreeze.errors import (
+    CheckpointError,
+    MismatchError,
+    MissingExtraError,
+    SelectorError,
+    SpecError,
+    SpecSyntaxError,
+    SpecWarning,
+)
 from unifreeze.grad.gradients import dense_arrays, grad, value_and_grad
 from unifreeze.grad.precompute import precompute
 from unifreeze.plan.compiled import Plan, plan
@@ -22,11 +30,17 @@ from unifreeze.weights.transfer import transfer
 
 __all__ = [
     "Backend",
+    "CheckpointError",
     "Contents",
     "Entry",
+    "MismatchError",
+    "MissingExtraError",
     "Plan",
+    "SelectorError",
     "Spec",
     "SpecError",
+    "SpecSyntaxError",
+    "SpecWarning",
     "apply_updates",
     "carry_state",
     "cast_frozen",

@@ -1,14 +1,19 @@
-"""The one error type, and warnings that point at the caller's line."""
+"""The errors and the warning that unifreeze raises."""
 
+import importlib
 import inspect
 import warnings
 from pathlib import Path
+from typing import Any
 
 _PACKAGE = str(Path(__file__).parent)
 
 
 class SpecError(ValueError):
-    """A spec, or what it is applied to, is wrong. The message says where and how to fix it."""
+    """A spec, or what it is applied to, is wrong. The message says where and how to fix it.
+
+    Every error of unifreeze is one of these. Its subclasses tell the common causes apart.
+    """
 
     __module__ = "unifreeze"
 
@@ -16,16 +21,55 @@ class SpecError(ValueError):
         return _printable_lines(super().__str__())
 
 
-def printable(text: str) -> str:
-    """`text` with escapes for control characters, which a model's keys may hold."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+class SpecSyntaxError(SpecError):
+    """The text of a spec or of a selector cannot be parsed."""
+
+
+class SelectorError(SpecError):
+    """A selector matches nothing in the model, or it is in doubt what it should match."""
+
+
+class MismatchError(SpecError):
+    """Two models that should correspond do not, as in `transfer`, `restore` and `port`."""
+
+
+class CheckpointError(SpecError):
+    """A checkpoint is missing, damaged or incomplete, or a path is not safe to write to."""
+
+
+class MissingExtraError(SpecError):
+    """An optional dependency is not installed. `extra` names the extra that has it."""
+
+    extra: str
+
+
+class SpecWarning(UserWarning):
+    """Something is allowed, but is seldom what its author meant."""
 
 
 def warn(message: str) -> None:
+    """Give a `SpecWarning` that points at the first line outside unifreeze."""
     level, frame = 1, inspect.currentframe()
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         level, frame = level + 1, frame.f_back
-    warnings.warn(_printable_lines(message), stacklevel=level)
+    warnings.warn(_printable_lines(message), SpecWarning, stacklevel=level)
+
+
+def import_extra(module: str, extra: str, needed_by: str = "this") -> Any:
+    """Import an optional dependency, or raise an error that names the extra to install."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as cause:
+        error = MissingExtraError(
+            f"{needed_by} needs {module} ({cause}). Install unifreeze's '{extra}' extra."
+        )
+        error.extra = extra
+        raise error from cause
+
+
+def printable(text: str) -> str:
+    """`text` with escapes for control characters, which a model's keys may hold."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def _printable_lines(text: str) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 from unifreeze.backends.flat import flatten
 from unifreeze.cli import inputs
 from unifreeze.cli.configs import read_setting
-from unifreeze.cli.outcome import Exit, Failure, Result, reading_files
+from unifreeze.cli.outcome import Exit, Failure, Result
 from unifreeze.errors import warn
 from unifreeze.plan.compiled import Plan, plan
 from unifreeze.plan.rows import Row, other_rows, parameter_rows
@@ -21,8 +21,7 @@ def show(args: Namespace) -> Result:
     """list a checkpoint's layers, and what a spec trains in it"""
     rules = Rules() if args.spec is None else inputs.spec(args.spec)
     compiled = plan(inputs.checkpoint(args.checkpoint), rules, backend=args.backend)
-    with reading_files():
-        saved = saved_spec(args.checkpoint)
+    saved = saved_spec(args.checkpoint)
     lines = str(Summary(compiled)).split("\n")
     if saved is not None:
         lines += ["", "This file holds only what trained under:", *saved.split("\n")]
@@ -63,7 +62,7 @@ def import_config(args: Namespace) -> Result:
 
 def _made(compiled: Plan) -> Result:
     """Only the spec is printed, so that the output can be kept as a spec file."""
-    return Result([str(statement) for statement in compiled.rules.statements], _totals(compiled))
+    return Result(compiled.rules.lines(), _totals(compiled))
 
 
 def _totals(compiled: Plan) -> dict[str, Any]:

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from unifreeze.cli.outcome import Exit, Failure, require
-from unifreeze.errors import warn
+from unifreeze.cli.outcome import Exit, Failure
+from unifreeze.errors import MissingExtraError, import_extra, warn
 from unifreeze.port.dialects_torch import LLAMA_FACTORY_DEFAULTS
 
 Config = dict[Any, Any]
@@ -105,6 +105,8 @@ def _read(path: Path) -> Config:
             raise _bad(path, "this is too large to be a configuration")
         is_json = path.suffix.lower() == ".json"
         config = json.loads(text, object_pairs_hook=_unique) if is_json else _yaml(path, text)
+    except MissingExtraError:
+        raise
     except OSError as error:
         raise _bad(path, f"cannot read it: {error.strerror}") from None
     except UnicodeDecodeError:
@@ -126,7 +128,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> Config:
 
 
 def _yaml(path: Path, text: str) -> Any:
-    yaml = require("ruamel.yaml")
+    yaml = import_extra("ruamel.yaml", "cli")
 
     class Plain(yaml.SafeConstructor):
         """Dumped configurations have tags such as `!!python/tuple`. Only the data is kept."""

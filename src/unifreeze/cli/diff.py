@@ -12,8 +12,8 @@ import numpy as np
 from unifreeze.backends.flat import flatten
 from unifreeze.cli import inputs
 from unifreeze.cli.compare import Difference, compare, frozen_beyond
-from unifreeze.cli.outcome import Exit, Failure, Result, reading_files, require
-from unifreeze.errors import SpecError, printable, warn
+from unifreeze.cli.outcome import Exit, Failure, Result
+from unifreeze.errors import SpecError, import_extra, printable, warn
 from unifreeze.plan.compiled import plan
 from unifreeze.plan.region import Region
 from unifreeze.spec.rules import Rules
@@ -59,7 +59,7 @@ def diff(args: Namespace) -> Result:
         before = _sides(trees[0], None, args.backend, frozen=True)
     pairs = [(before.get(address), after.get(address)) for address in {**after, **before}]
     changes, sizes = [], [_bytes(new) if old and new else 0 for old, new in pairs]
-    with reading_files(), _progress(sum(sizes)) as advance:
+    with _progress(sum(sizes)) as advance:
         for pair, size in zip(pairs, sizes, strict=True):
             changes += filter(None, [_change(*pair)])
             advance(size)
@@ -82,8 +82,7 @@ def diff(args: Namespace) -> Result:
 
 def _check_whole(paths: tuple[str, str], rules: Rules | None) -> None:
     """What `save` writes has its slices joined, so positions in it are not the model's."""
-    with reading_files():
-        saved = [path for path in paths if saved_spec(path) is not None]
+    saved = [path for path in paths if saved_spec(path) is not None]
     if saved and (len(saved) == 1 or rules is not None):
         raise Failure(
             Exit.FILE,
@@ -95,14 +94,13 @@ def _sides(
     tree: Any, rules: Rules | None, backend: str | None, frozen: bool = False
 ) -> dict[Path, Side]:
     """Without `rules`, the parameters are all free to change, or else all `frozen`."""
-    with reading_files():
-        flat = flatten(tree, backend)
-        view, order = flat.view, flat.view.ordered
+    flat = flatten(tree, backend)
+    view = flat.view
     trained = (
         [None] * len(view.leaves) if rules is None else plan(tree, rules, backend=backend).trained
     )
     sides = {}
-    for i in order:
+    for i in view.ordered:
         leaf = view.leaves[i]
         free = (rules is None and not frozen) or _may_change(leaf)
         region = Region.all(leaf.shape) if free else trained[i]
@@ -156,7 +154,9 @@ def _progress(total: int) -> Iterator[Callable[[int], Any]]:
     if not sys.stderr.isatty():
         yield lambda _: None
         return
-    with require("tqdm").tqdm(total=total, unit="B", unit_scale=True, leave=False) as bar:
+    with import_extra("tqdm", "cli").tqdm(
+        total=total, unit="B", unit_scale=True, leave=False
+    ) as bar:
         yield bar.update
 
 

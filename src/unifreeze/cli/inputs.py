@@ -4,9 +4,9 @@ import contextlib
 import os
 from typing import Any
 
-from unifreeze.cli.outcome import Exit, Failure, reading_files
+from unifreeze.cli.outcome import Exit, Failure
 from unifreeze.errors import SpecError, warn
-from unifreeze.spec.rules import Rules
+from unifreeze.spec.rules import Rules, load, parse
 from unifreeze.weights.files import read_checkpoint
 
 
@@ -14,8 +14,7 @@ def checkpoint(path: str) -> dict[str, Any]:
     if not os.path.exists(path):
         hint = " The checkpoint and the spec may be swapped." * bool(_has_rules(path))
         raise Failure(Exit.FILE, f"there is no file or folder {path!r}.{hint}")
-    with reading_files():
-        return read_checkpoint(path)
+    return read_checkpoint(path)
 
 
 def spec(argument: str) -> Rules:
@@ -27,15 +26,14 @@ def spec(argument: str) -> Rules:
                 f"{argument!r} is both a spec and a file. Put ./ before it for the file, "
                 "or ; after it for the text.",
             )
-        rules = _load(argument)
-    elif len(argument.split()) == 1 and not _has_rules(argument):
+        return _load(argument)
+    if len(argument.split()) == 1 and not _has_rules(argument):
         raise Failure(
             Exit.FILE,
             f"there is no spec file {argument!r}. As text, a spec is in quotes and starts with "
             "'train' or 'freeze'.",
         )
-    else:
-        rules = Rules.parse(argument)
+    rules = parse(argument)
     if not rules.rules:
         warn("the spec has no rules, so everything trains.")
     return rules
@@ -43,12 +41,12 @@ def spec(argument: str) -> Rules:
 
 def _has_rules(text: str) -> bool:
     with contextlib.suppress(SpecError):
-        return len(text.split()) > 1 and bool(Rules.parse(text).rules)
+        return len(text.split()) > 1 and bool(parse(text).rules)
     return False
 
 
 def _load(path: str) -> Rules:
     try:
-        return Rules.load(path)
+        return load(path)
     except OSError as error:
         raise Failure(Exit.FILE, f"{path}: cannot read it: {error.strerror}") from None

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Sequence
 from typing import TextIO
 
 from unifreeze.cli.arguments import parser
-from unifreeze.cli.outcome import Exit, Failure, Result
-from unifreeze.errors import SpecError, printable
+from unifreeze.cli.outcome import Exit, Failure, Result, exit_code
+from unifreeze.errors import SpecError, SpecWarning, printable
 
 _QUOTED = re.compile(r"\n(    .*\n +\^+)$\n*", re.MULTILINE)
 
@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(argv: list[str]) -> int:
     as_json, strict, error = "--json" in argv, False, None
     with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
+        warnings.simplefilter("always", SpecWarning)
         try:
             args = parser().parse_args(argv)
             as_json, strict = args.json, args.strict
@@ -46,8 +46,8 @@ def _run(argv: list[str]) -> int:
             return Exit.OK
         except (Failure, SpecError) as failure:
             error = str(failure)
-            result = Result([], {}, failure.code if isinstance(failure, Failure) else Exit.SPEC)
-    notes = list(dict.fromkeys(str(w.message) for w in caught if w.category is UserWarning))
+            result = Result([], {}, exit_code(failure))
+    notes = list(dict.fromkeys(str(w.message) for w in caught if w.category is SpecWarning))
     code = result.code or (Exit.WARNED if strict and notes else Exit.OK)
     _write(sys.stderr, (f"unifreeze: warning: {note}" for note in notes))
     if error is not None:

@@ -1,12 +1,9 @@
 """How a command ends: a result or a failure, and the exit code of each."""
 
-import contextlib
 import enum
-import importlib
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from unifreeze.errors import SpecError
+from unifreeze.errors import CheckpointError, MissingExtraError
 
 
 class Exit(enum.IntEnum):
@@ -35,18 +32,9 @@ class Failure(Exception):
         self.code = code
 
 
-@contextlib.contextmanager
-def reading_files() -> Iterator[None]:
-    """The library has one error type; in here it means a bad file and not a bad spec."""
-    try:
-        yield
-    except SpecError as error:
-        raise Failure(Exit.FILE, str(error)) from None
-
-
-def require(module: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        message = f"this needs {module}. Install unifreeze's 'cli' extra."
-        raise Failure(Exit.USAGE, message) from None
+def exit_code(error: Exception) -> Exit:
+    if isinstance(error, Failure):
+        return error.code
+    if isinstance(error, MissingExtraError):
+        return Exit.USAGE if error.extra == "cli" else Exit.FILE
+    return Exit.FILE if isinstance(error, CheckpointError) else Exit.SPEC

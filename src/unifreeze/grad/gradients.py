@@ -12,8 +12,7 @@ import numpy as np
 from unifreeze.backends import mutable
 from unifreeze.backends.flat import Flat, flatten, zero
 from unifreeze.grad.flat import Differentiated, differentiate, hollow
-from unifreeze.plan.compiled import Plan, SpecLike, bind
-from unifreeze.spec.rules import Rules
+from unifreeze.plan.compiled import Plan, SpecLike, bind, parsed
 from unifreeze.view.view import View
 
 
@@ -25,7 +24,7 @@ def value_and_grad(
     The gradients have the model's structure and full shapes, and are zero where it is frozen.
     NNX objects among the arguments see the changes that `fn` makes to their state.
     """
-    compiled = spec if isinstance(spec, Plan) else Rules.parse(spec)
+    compiled = parsed(spec)
     plans: dict[View, Plan] = {}
 
     @functools.wraps(fn)

@@ -42,13 +42,13 @@ class Claims:
         self.notes = list(slips.in_text(rules))
         self._taken: dict[int, list[Node]] = {}
         self._view = view
-        self._keep_overruled = rules.unordered
+        self._entries = rules.entries
         self._complaints = Complaints(Matcher(self.outline, rules.definitions))
         for statement in rules.statements:
             if isinstance(statement, Definition):
                 self._complaints.leaves(Selector((Role(statement.name, span=statement.span),)))
         for i, rule in enumerate(rules.rules):
-            self._add(i, rule, implicit=rules.unordered and i == 0)
+            self._add(i, rule, implicit=i == 0 and rules.entries > 0)
         self._complaints.raise_any()
         self.notes += self._overruled(rules.rules)
         del self.notes[_MOST_NOTES:]
@@ -84,7 +84,7 @@ class Claims:
             if rule.decay is not None and hit.place is not None:
                 rate *= _power(rule.decay, last[hit.place.run] - hit.place.position)
             claim = Claim(i, rate, hit.cuts, tuple(excepted.get(hit.node, ())))
-            if not (claim.cuts or claim.excepted or self._keep_overruled):
+            if not (claim.cuts or claim.excepted or i < self._entries):
                 self.on[hit.node].clear()
             self.on[hit.node].append(claim)
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from unifreeze.backends.flat import Flat, flatten
-from unifreeze.errors import SpecError, warn
+from unifreeze.errors import MismatchError, SpecError, warn
 from unifreeze.plan.bulk import in_bulk
 from unifreeze.plan.claims import Claims
 from unifreeze.plan.declared import declared_outline
@@ -16,7 +16,7 @@ from unifreeze.plan.grid import union
 from unifreeze.plan.pieces import Pieces, resolve, treatment
 from unifreeze.plan.region import Region
 from unifreeze.plan.shards import inside_shard_map, is_shard, on_shard, refuse_cuts_of_shards
-from unifreeze.spec.rules import Rules
+from unifreeze.spec.rules import Rules, parse
 from unifreeze.spec.syntax import FROZEN
 from unifreeze.view.leaf import Leaf, Nature, dotted
 from unifreeze.view.outline import Outline
@@ -83,6 +83,11 @@ class Plan:
 SpecLike = str | Sequence[str] | Mapping[str, str] | Rules | Plan
 
 
+def parsed(spec: SpecLike) -> Rules | Plan:
+    """`spec`, checked as far as it can be without a model."""
+    return spec if isinstance(spec, Plan) else parse(spec)
+
+
 def plan(params: Any, spec: SpecLike, *, backend: str | None = None) -> Plan:
     """Compile `spec` for a model. Only shapes are read, so `jax.eval_shape` output will do."""
     return bind(params, spec, backend)[1]
@@ -94,8 +99,8 @@ def bind(params: Any, spec: SpecLike, backend: str | None = None) -> tuple[Flat,
         flat = flatten(params, backend)
         if isinstance(spec, Plan):
             return flat, _fit(spec, flat.view, inside_shard_map())
-        rules = Rules.parse(spec)
-        compiled, notes = _compile(flat.view, rules, rules.unordered)
+        rules = parse(spec)
+        compiled, notes = _compile(flat.view, rules)
         if inside_shard_map():
             refuse_cuts_of_shards(flat.view, flat.values, rules)
     for note in (*notes, *_shared_arrays(flat, compiled)):
@@ -104,7 +109,7 @@ def bind(params: Any, spec: SpecLike, backend: str | None = None) -> tuple[Flat,
 
 
 @functools.lru_cache(maxsize=16)
-def _compile(view: View, rules: Rules, unordered: bool) -> tuple[Plan, tuple[str, ...]]:
+def _compile(view: View, rules: Rules) -> tuple[Plan, tuple[str, ...]]:
     if not any(leaf.can_train for leaf in view.leaves):
         kinds = sorted({str(leaf.dtype or "not an array") for leaf in view.leaves})
         raise SpecError(
@@ -197,8 +202,8 @@ def _describe(leaf: Leaf) -> str:
     return "no array" if leaf.dtype is None else f"{leaf.dtype}{list(leaf.shape)}"
 
 
-def _differs(path: str, how: str) -> SpecError:
-    return SpecError(
+def _differs(path: str, how: str) -> MismatchError:
+    return MismatchError(
         f"the tree differs from the one the plan was made for, first at '{path}': {how}. "
         "Build the plan or optimizer from the same tree that you pass to it."
     )

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from unifreeze.errors import SpecError
+from unifreeze.errors import SelectorError
 from unifreeze.plan.cursor import Cursor, NoMatch, Refusal
 from unifreeze.plan.select import Matcher
 from unifreeze.spec.syntax import Bound, Deep, Index, Name, Regex, Role, Selector, Span, Step
@@ -48,7 +48,7 @@ class Complaints:
 
     def raise_any(self) -> None:
         if self._messages:
-            raise SpecError("\n\n".join(self._messages))
+            raise SelectorError("\n\n".join(self._messages))
 
     def _advice(self, selector: Selector, failure: NoMatch) -> str:
         view = self.matcher.outline.view

@@ -37,14 +37,14 @@ def resolve(claims: Claims, rules: Rules) -> tuple[Pieces, ...]:
     found: list[Pieces] = [()] * len(view.leaves)
     deciders: dict[int, Node] = {}
     # A first rule that only stands for the default has no say in a tie. `Rules.at` may add one.
-    sets_rest = rules.unordered or rules.rules[:1] == (Rule(EVERYTHING, FROZEN),)
+    sets_rest = rules.entries or rules.rules[:1] == (Rule(EVERYTHING, FROZEN),)
     # Arrays of one stack mostly have the same claims, and many have the same shape.
     paint = functools.cache(functools.partial(_paint, rules))
     for node in view.parameters(view.root):
         assert node.leaf is not None
         leaf, on = view.leaves[node.leaf], tuple(claims.on.get(node, ()))
         default = rules.default if leaf.nature is Nature.PARAMETER else FROZEN
-        if rules.unordered:
+        if rules.entries:
             _check_agreement(node, leaf, on, rules)
         pieces = paint(leaf.shape, on, default)
         if leaf.aliases:
@@ -101,7 +101,7 @@ def _cells(grid: Grid, claim: Claim) -> np.ndarray:
 
 def _check_agreement(node: Node, leaf: Leaf, claims: tuple[Claim, ...], rules: Rules) -> None:
     """The entries of a dict, apart from the first, which is its rest, must not disagree."""
-    entries = tuple(claim for claim in claims if claim.rule > 0)
+    entries = tuple(claim for claim in claims if 0 < claim.rule < rules.entries)
     if len({rules.rules[claim.rule].label for claim in entries}) < 2:
         return
     grid = _grid(leaf.shape, entries)

@@ -16,7 +16,7 @@ _LOOKS_ABSOLUTE = 1e-3
 
 def in_text(rules: Rules) -> Iterator[str]:
     """What shows without a model."""
-    if rules.unordered and len(rules.rules) > 1 and all(r.label == TRAIN for r in rules.rules):
+    if rules.entries > 1 and all(r.label == TRAIN for r in rules.rules):
         yield (
             "what a dict spec does not mention trains, so this one trains everything. Add "
             "'**': 'frozen' to train only what it names."

@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from unifreeze.errors import SpecError
+from unifreeze.errors import MismatchError
 from unifreeze.port import clues
 from unifreeze.port.arrays import Array, tokens
 from unifreeze.weights.report import first_few
@@ -169,13 +169,13 @@ def _spare(uneven: list[Pool], everything: Pool) -> Pool:
         if extra
     ]
     advice = "Check 'rename'." if any(a.renames for side in real for a in side) else _ADVICE
-    raise SpecError(
+    raise MismatchError(
         f"the two models are not the same architecture ({sizes[0]:,} and {sizes[1]:,} "
         "parameters):\n" + "\n".join([*lines, advice])
     )
 
 
-def _in_doubt(pools: list[Pool]) -> SpecError:
+def _in_doubt(pools: list[Pool]) -> MismatchError:
     first, *others = [pool for pool in pools if not pool.source[0].is_bias] or pools
     ours, theirs = (side[0] for side in first)
     lines = [
@@ -187,7 +187,7 @@ def _in_doubt(pools: list[Pool]) -> SpecError:
         lines.append(f"  also in doubt: {listed([pool.source[0] for pool in others])}")
     fused = [array for side in first for array in side if array.share != 1]
     advice = f"Say it with rename, as in rename={_example(ours, theirs)} if those two are one."
-    return SpecError("\n".join([*lines, FUSED_ADVICE if fused else advice]))
+    return MismatchError("\n".join([*lines, FUSED_ADVICE if fused else advice]))
 
 
 def _example(source: Array, target: Array) -> dict[str, str]:

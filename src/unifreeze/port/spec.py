@@ -1,15 +1,35 @@
 """The public `Spec`."""
 
+import os
 from typing import Any, Self
 
 from unifreeze.backends.flat import flatten
+from unifreeze.plan.compiled import Plan, SpecLike
 from unifreeze.port.dialects import translate
 from unifreeze.port.masks import rules_from_mask
-from unifreeze.spec.rules import Rules
+from unifreeze.spec.rules import Rules, load, parse
 
 
 class Spec(Rules):
     """What trains, as an immutable value. `Spec.parse(str(spec)) == spec`."""
+
+    def __init__(self, spec: SpecLike = "") -> None:
+        rules = spec.rules if isinstance(spec, Plan) else parse(spec)
+        super().__init__(rules.statements, rules.entries)
+
+    @classmethod
+    def parse(cls, spec: SpecLike) -> Self:
+        """Read a spec from text, a list of texts, or a dict of `{selector: label}`."""
+        return cls(spec)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a spec from a UTF-8 text file."""
+        return cls(load(path))
+
+    def at(self, step: int) -> Self:
+        """The spec in force at `step`."""
+        return type(self)(super().at(step))
 
     @classmethod
     def from_mask(cls, params: Any, tree: Any, *, backend: str | None = None) -> Self:

@@ -1,13 +1,16 @@
 """The parser of rules, role definitions and stack declarations."""
 
+import json
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
-from unifreeze.errors import SpecError
+from unifreeze.errors import SpecSyntaxError
 from unifreeze.spec.scanner import Scanner
 from unifreeze.spec.selectors import ROLE_NAME, parse_quoted, parse_selectors
 from unifreeze.spec.syntax import (
+    EVERYTHING,
     FROZEN,
     TRAIN,
     Definition,
@@ -32,25 +35,50 @@ _FORMS = (
 )
 
 
-def parse_text(text: str) -> tuple[Statement, ...]:
+def parse_text(text: str) -> tuple[tuple[Statement, ...], int]:
+    """The statements, and how many of the first rules are the entries of a dict."""
     scanner = _scanner(text)
     statements: list[Statement] = []
+    entries: tuple[Rule, ...] = ()
     defined: set[str] = set()
     while True:
         scanner.skip(lines=True)
         if not scanner.next:
-            return tuple(statements)
+            return tuple(statements), len(entries)
         if scanner.take(";"):
             continue
         start = scanner.at
-        statements.append(statement := _statement(scanner))
-        if isinstance(statement, Definition):
+        if scanner.next == "{":
+            if any(isinstance(statement, Rule) for statement in statements):
+                raise scanner.error("a dict labels everything, so no rule can precede it", start)
+            statements += (entries := _dict(scanner))
+        else:
+            statements.append(_statement(scanner))
+        if isinstance(statement := statements[-1], Definition):
             if statement.name in defined:
                 raise scanner.error(f"@{statement.name} is defined twice", start)
             defined.add(statement.name)
         scanner.skip()
         if scanner.next not in ("", "\n", ";"):
             raise scanner.expected("the end of the rule", _FORMS)
+
+
+def parse_entries(items: Sequence[tuple[Any, Any]]) -> tuple[Rule, ...]:
+    """The rules for a dict's items: first the one for `**`, then the others in a fixed order."""
+    for selector, label in items:
+        if not (isinstance(selector, str) and isinstance(label, str) and label):
+            raise SpecSyntaxError(
+                f"a dict spec maps selectors to labels such as 'frozen' or 'train', but it has "
+                f"{selector!r}: {repr(label)[:80]}. For a tree of masks use Spec.from_mask."
+            )
+    check_size(sum(len(selector) + len(label) for selector, label in items))
+    rules: dict[Selection, Rule] = {}
+    for selector, label in items:
+        rule = Rule(parse_selection(selector), label if label == FROZEN else _check_group(label))
+        if rules.setdefault(rule.selection, rule) != rule:
+            raise SpecSyntaxError(f"the dict gives '{rule.selection}' two different labels")
+    rest = rules.pop(EVERYTHING, Rule(EVERYTHING, TRAIN))
+    return (rest, *sorted(rules.values(), key=lambda rule: str(rule.selection)))
 
 
 def parse_selection(text: str) -> Selection:
@@ -66,12 +94,12 @@ def parse_selection(text: str) -> Selection:
 
 def check_size(size: int) -> None:
     if size > MAX_BYTES:
-        raise SpecError(f"a spec may be at most {MAX_BYTES:,} bytes, and this one is longer")
+        raise SpecSyntaxError(f"a spec may be at most {MAX_BYTES:,} bytes, and this one is longer")
 
 
-def check_group(name: str) -> str:
+def _check_group(name: str) -> str:
     if name.lower() in (FROZEN, "freeze"):
-        raise SpecError(
+        raise SpecSyntaxError(
             f"{name!r} cannot name a group that trains. To freeze, write a 'freeze' rule, "
             f"or in a dict the label {FROZEN!r}."
         )
@@ -97,6 +125,16 @@ def _statement(scanner: Scanner) -> Statement:
             raise scanner.expected("'axis'", "A stack is declared as 'stacked blocks axis 0'.")
         return Stacked(selectors, _whole_number(scanner))
     raise scanner.expected("'train' or 'freeze'", _FORMS)
+
+
+def _dict(scanner: Scanner) -> tuple[Rule, ...]:
+    decoder = json.JSONDecoder(object_pairs_hook=list, strict=False)
+    try:
+        items, scanner.at = decoder.raw_decode(scanner.text, scanner.at)
+    except (ValueError, RecursionError):
+        hint = 'A dict is written as JSON, as in {"**": "frozen", "head": "train"}. ' + _FORMS
+        raise scanner.expected("'train' or 'freeze'", hint) from None
+    return parse_entries(items)
 
 
 def _definition(scanner: Scanner) -> Definition:
@@ -137,8 +175,8 @@ def _group(scanner: Scanner) -> str:
     if not name:
         raise scanner.expected("the name of a group")
     try:
-        return check_group(name)
-    except SpecError as error:
+        return _check_group(name)
+    except SpecSyntaxError as error:
         raise scanner.error("bad name for a group", start, str(error)) from None
 
 

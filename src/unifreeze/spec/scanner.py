@@ -3,7 +3,7 @@
 import re
 import unicodedata
 
-from unifreeze.errors import SpecError
+from unifreeze.errors import SpecSyntaxError
 from unifreeze.spec.syntax import Span
 
 _BLANKS = re.compile(r"[^\S\n]*(?:#[^\n]*)?")
@@ -38,12 +38,12 @@ class Scanner:
     def since(self, start: int) -> Span:
         return Span(self.text, start, self.at)
 
-    def error(self, problem: str, start: int, hint: str = "") -> SpecError:
+    def error(self, problem: str, start: int, hint: str = "") -> SpecSyntaxError:
         span = self.since(start)
         where = f"(line {span.line}, column {span.column})"
-        return SpecError(f"{problem} {where}\n{span.underlined()}\n{hint}".rstrip())
+        return SpecSyntaxError(f"{problem} {where}\n{span.underlined()}\n{hint}".rstrip())
 
-    def expected(self, what: str, hint: str = "") -> SpecError:
+    def expected(self, what: str, hint: str = "") -> SpecSyntaxError:
         start = self.at
         token = self.match(_TOKEN)
         if token in (None, "\n"):

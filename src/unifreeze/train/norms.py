@@ -10,9 +10,8 @@ import numpy as np
 from unifreeze.backends.norms.holding import call_holding, segments
 from unifreeze.backends.norms.marks import FREE, HELD, Mark, warn_unknown
 from unifreeze.errors import SpecError, warn
-from unifreeze.plan.compiled import Plan, SpecLike, bind
+from unifreeze.plan.compiled import Plan, SpecLike, bind, parsed
 from unifreeze.plan.grid import Grid
-from unifreeze.spec.rules import Rules
 from unifreeze.view.leaf import Nature, Path, dotted
 
 Result = TypeVar("Result")
@@ -37,7 +36,7 @@ def hold_norms(
             "hold_norms wraps a function of the model, such as a loss or an apply, and not a "
             f"{type(fn).__name__}: write hold_norms(fn, spec)(params, ...)"
         )
-    compiled = spec if isinstance(spec, Plan) else Rules.parse(spec)
+    compiled = parsed(spec)
 
     # Copying the `__dict__` of a jitted function would make the wrapper pass for it.
     @functools.wraps(fn, updated=())

@@ -41,7 +41,7 @@ def choose(outline: Outline, selectors: Selectors | None, what: str) -> dict[int
                 chosen[leaf].add(Choice(frozenset(cuts), frozenset(spared.get(leaf, ()))))
         complaints.raise_any()
     except SpecError as error:
-        raise SpecError(f"{what}, in the target: {error}") from None
+        raise type(error)(f"{what}, in the target: {error}") from None
     masks = {}
     for i, leaf in enumerate(outline.view.leaves if chosen else ()):
         choices = chosen.get(i) or _of_its_layer(outline.view, i, chosen)

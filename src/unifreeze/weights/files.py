@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from unifreeze.errors import SpecError
+from unifreeze.errors import CheckpointError
 from unifreeze.weights import formats
 from unifreeze.weights.formats import Listing
 from unifreeze.weights.stored import reading
@@ -16,6 +16,7 @@ FORMAT_KEY = "unifreeze.format"
 SPEC_KEY = "unifreeze.spec"
 
 _FORMATS = "safetensors (a file, an index of shards or their folder), Orbax, Flax msgpack and .npz"
+_SHARD = re.compile(r"(.*)-([0-9]{1,6})-of-([0-9]{1,6})(\..+)")
 _BY_SUFFIX = {
     ".safetensors": formats.list_safetensors,
     ".json": formats.list_index,
@@ -30,7 +31,7 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
     with reading(path, "it"):
         listing = _list_folder(path) if path.is_dir() else _reader(path)(path)
     if not listing:
-        raise SpecError(f"{path} holds no arrays")
+        raise CheckpointError(f"{path} holds no arrays")
     return _nest(_unboxed(listing))
 
 
@@ -49,9 +50,9 @@ def _reader(file: Path) -> Callable[[Path], Listing]:
     with file.open("rb") as stream:
         start = stream.read(64)
     if not start:
-        raise SpecError(f"{file} is empty")
+        raise CheckpointError(f"{file} is empty")
     if start.startswith(b"version https://git-lfs"):
-        raise SpecError(f"{file} is a Git LFS pointer, not the weights. Run: git lfs pull")
+        raise CheckpointError(f"{file} is a Git LFS pointer, not the weights. Run: git lfs pull")
     if start[4:9] == b"\0\0\0\0{":
         return formats.list_safetensors
     if start.startswith(b"PK"):
@@ -61,22 +62,28 @@ def _reader(file: Path) -> Callable[[Path], Listing]:
     if formats.is_msgpack_map(start[0]) and file.suffix not in _BY_SUFFIX:
         return formats.list_msgpack
     if start.startswith(b"\x93NUMPY"):
-        raise SpecError(
+        raise CheckpointError(
             f"{file} holds arrays without names (.npy, or Equinox's tree_serialise_leaves). Load "
             "it into its own model and pass that."
         )
     if file.suffix not in _BY_SUFFIX:
-        raise SpecError(f"{file} is not a checkpoint in a known format. They are: {_FORMATS}.")
+        raise CheckpointError(
+            f"{file} is not a checkpoint in a known format. They are: {_FORMATS}."
+        )
     return _BY_SUFFIX[file.suffix]
 
 
 def _list_folder(folder: Path) -> Listing:
     if (folder / "_METADATA").exists():
         return formats.list_orbax(folder)
+    # As in transformers, `model.safetensors` beats the shards and the index of that name.
     if len(indexes := list(folder.glob("*.safetensors.index.json"))) == 1:
+        single = folder / indexes[0].name.removesuffix(".index.json")
+        if single.exists():
+            return formats.list_safetensors(single)
         return formats.list_index(indexes[0])
-    if shards := sorted(folder.glob("*.safetensors")):
-        return formats.list_safetensors(*shards)
+    if files := sorted(folder.glob("*.safetensors")):
+        return formats.list_safetensors(*_without_an_index(files))
     # Orbax's manager makes a folder for each step, and in it one for each item.
     items = sorted(found.parent for found in folder.glob("*/_METADATA"))
     if len(items) == 1:
@@ -86,8 +93,30 @@ def _list_folder(folder: Path) -> Listing:
         found for end in ("npz", "msgpack") for found in folder.glob(f"*.{end}")
     )
     if items:
-        raise SpecError(f"{folder}: name one checkpoint in it: {', '.join(x.name for x in items)}")
-    raise SpecError(f"{folder} holds no checkpoint in a known format. They are: {_FORMATS}.")
+        raise CheckpointError(
+            f"{folder}: name one checkpoint in it: {', '.join(x.name for x in items)}"
+        )
+    raise CheckpointError(f"{folder} holds no checkpoint in a known format. They are: {_FORMATS}.")
+
+
+def _without_an_index(files: list[Path]) -> list[Path]:
+    """The files that make up the checkpoint. Numbered shards must all be there."""
+    names, kept = {file.name for file in files}, []
+    for file in files:
+        if shard := _SHARD.fullmatch(file.name):
+            before, digits, total, after = shard.groups()
+            if before + after in names:
+                continue
+            numbers = (f"{n:0{len(digits)}}" for n in range(int(total) + 1))
+            zeroth, *others = (f"{before}-{number}-of-{total}{after}" for number in numbers)
+            needed = others[:-1] if zeroth in names else others
+            if missing := [name for name in needed if name not in names]:
+                raise CheckpointError(
+                    f"{file.parent} holds only part of a checkpoint: it has {file.name}, but no "
+                    f"{missing[0]}. Download the other shards, or name one file to read it alone."
+                )
+        kept.append(file)
+    return kept
 
 
 def _unboxed(listing: Listing) -> Listing:
@@ -96,7 +125,9 @@ def _unboxed(listing: Listing) -> Listing:
     for keys, array in listing.items():
         parts = tuple(re.split(r"[./]", keys[0])) if len(keys) == 1 else keys
         if (other := split.setdefault(parts, array)) is not array:
-            raise SpecError(f"{array.file}: '{other.name}' and '{array.name}' have the same path")
+            raise CheckpointError(
+                f"{array.file}: '{other.name}' and '{array.name}' have the same path"
+            )
     sizes = Counter(keys[:depth] for keys in split for depth in range(1, len(keys) + 1))
     return {
         keys[:-1] if keys[-1] == "value" and sizes[keys[:-1]] == 1 else keys: array

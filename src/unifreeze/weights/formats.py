@@ -14,7 +14,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from unifreeze.backends.base import plain_keys
-from unifreeze.errors import SpecError
+from unifreeze.errors import CheckpointError
 from unifreeze.weights.stored import Stored, library, reading
 
 Listing = dict[tuple[str, ...], Stored]
@@ -43,7 +43,9 @@ def open_safetensors(file: Path) -> tuple[dict[str, Stored], dict[str, str]]:
 
     def load(name: str, dtype: np.dtype) -> np.ndarray:
         if dtype not in READABLE:
-            raise SpecError(f"{file}: '{name}' is {dtype}, which safetensors cannot load for JAX")
+            raise CheckpointError(
+                f"{file}: '{name}' is {dtype}, which safetensors cannot load for JAX"
+            )
         return opened.get_tensor(name)
 
     with reading(file, "it as safetensors"):
@@ -51,7 +53,9 @@ def open_safetensors(file: Path) -> tuple[dict[str, Stored], dict[str, str]]:
         for name in opened.keys():  # noqa: SIM118 (it is no dict)
             header = opened.get_slice(name)
             if (dtype := SAFETENSORS_DTYPES.get(header.get_dtype())) is None:
-                raise SpecError(f"{file}: '{name}' has the unsupported dtype {header.get_dtype()}")
+                raise CheckpointError(
+                    f"{file}: '{name}' has the unsupported dtype {header.get_dtype()}"
+                )
             loader = functools.partial(load, name, dtype)
             arrays[name] = Stored(file, name, tuple(header.get_shape()), dtype, loader)
         return arrays, opened.metadata() or {}
@@ -62,7 +66,7 @@ def list_safetensors(*files: Path) -> Listing:
     for file in files:
         for name, array in open_safetensors(file)[0].items():
             if (other := listing.setdefault((name,), array)) is not array:
-                raise SpecError(
+                raise CheckpointError(
                     f"{other.file} and {file} both hold '{name}', so they are not shards of one "
                     "checkpoint. Name the file that you mean."
                 )
@@ -75,15 +79,19 @@ def list_index(file: Path) -> Listing:
         index = json.loads(file.read_bytes())
     places = index.get("weight_map") if isinstance(index, dict) else None
     if not isinstance(places, dict) or not all(isinstance(x, str) for x in places.values()):
-        raise SpecError(f"{file} is not an index of safetensors shards: it has no 'weight_map'")
+        raise CheckpointError(
+            f"{file} is not an index of safetensors shards: it has no 'weight_map'"
+        )
     shards = sorted(set(places.values()))
     for shard in shards:
         if Path(shard).name != shard or not (file.parent / shard).is_file():
-            raise SpecError(f"{file} lists the shard {shard!r}, which is not a file beside it")
+            raise CheckpointError(
+                f"{file} lists the shard {shard!r}, which is not a file beside it"
+            )
     listing = list_safetensors(*(file.parent / shard for shard in shards))
     for name, shard in places.items():
         if (name,) not in listing:
-            raise SpecError(f"{file} says that '{name}' is in {shard}, but it is not")
+            raise CheckpointError(f"{file} says that '{name}' is in {shard}, but it is not")
     return listing
 
 
@@ -107,15 +115,17 @@ def list_npz(file: Path) -> Listing:
             if dtype == "V2":  # NumPy writes bfloat16 as two anonymous bytes.
                 dtype = jnp.dtype(jnp.bfloat16)
             elif dtype.kind == "V":
-                raise SpecError(f"{file}: '{name}' is {dtype}, bytes whose dtype was not saved")
+                raise CheckpointError(
+                    f"{file}: '{name}' is {dtype}, bytes whose dtype was not saved"
+                )
             if dtype.kind not in "SUMm":
                 loader = functools.partial(load, member, dtype)
                 listing[(name,)] = Stored(file, name, shape, dtype, loader)
     return listing
 
 
-def refuse_pickle(file: Path, problem: str) -> SpecError:
-    return SpecError(
+def refuse_pickle(file: Path, problem: str) -> CheckpointError:
+    return CheckpointError(
         f"{file} {problem}. Pickles can run code and are never opened: if you trust this one, "
         "load it yourself and pass the arrays, or convert it to safetensors."
     )

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from unifreeze.backends.layouts import Form, arrangement
-from unifreeze.errors import SpecError
+from unifreeze.errors import CheckpointError
 from unifreeze.plan.region import Region, positions
 from unifreeze.view.leaf import dotted
 from unifreeze.weights.files import FORMAT_KEY, SPEC_KEY
@@ -90,15 +90,17 @@ def load(file: Path) -> tuple[list[Record], dict[str, np.ndarray]]:
     """The records, and the saved arrays by name."""
     stored, found = open_safetensors(file)
     if FORMAT_KEY not in found:
-        raise SpecError(f"{file} was not written by save. For a whole checkpoint, use transfer.")
+        raise CheckpointError(
+            f"{file} was not written by save. For a whole checkpoint, use transfer."
+        )
     if found[FORMAT_KEY] != str(VERSION):
-        raise SpecError(
+        raise CheckpointError(
             f"{file} has format version {found[FORMAT_KEY]!r:.20}, and this release reads version "
             f"{VERSION}. If a newer release wrote it, upgrade unifreeze."
         )
     arrays = {name: array.read() for name, array in stored.items()}
     if found.get(_CHECKSUM_KEY) != _checksum(found, arrays):
-        raise SpecError(f"{file} is damaged or was edited: its checksum does not match")
+        raise CheckpointError(f"{file} is damaged or was edited: its checksum does not match")
     with reading(file, "its description of the model"):
         return list(map(_decode, json.loads(found[_MODEL_KEY]))), arrays
 
@@ -113,18 +115,52 @@ def _checksum(found: Mapping[str, str], arrays: Mapping[str, np.ndarray]) -> str
 
 
 def _encode(record: Record) -> dict[str, Any]:
-    return record.part._asdict() | {
-        "form": record.part.form._asdict(),
+    """The schema of format 1. Users' files have these keys, whatever the classes call them."""
+    part, form = record.part, record.part.form
+    return {
+        "path": part.path,
+        "names": part.names,
+        "ties": part.ties,
+        "shape": part.shape,
+        "dtype": part.dtype,
+        "role": part.role,
+        "form": {
+            "family": form.family,
+            "name": form.name,
+            "role": form.role,
+            "order": form.order,
+            "layer": form.layer,
+            "sure": form.sure,
+            "gpt2": form.gpt2,
+        },
+        "stack": part.stack,
+        "statistic": part.statistic,
+        "momentum": part.momentum,
         "saved": record.saved and record.saved.boxes,
         "digests": record.digests,
     }
 
 
-def _decode(fields: dict[str, Any]) -> Record:
-    def frozen(value: Any) -> Any:
-        return tuple(map(frozen, value)) if isinstance(value, list) else value
+def _decode(record: dict[str, Any]) -> Record:
+    fields = {key: _with_tuples(value) for key, value in record.items()}
+    form = fields["form"]
+    part = Part(
+        path=fields["path"],
+        names=fields["names"],
+        ties=fields["ties"],
+        shape=fields["shape"],
+        dtype=fields["dtype"],
+        role=fields["role"],
+        form=Form(
+            *(form[key] for key in ("family", "name", "role", "order", "layer", "sure", "gpt2"))
+        ),
+        stack=fields["stack"],
+        statistic=fields["statistic"],
+        momentum=fields["momentum"],
+    )
+    saved = None if fields["saved"] is None else Region(part.shape, fields["saved"])
+    return Record(part, saved, fields["digests"])
 
-    values = {key: frozen(value) for key, value in fields.items()}
-    saved, found, form = values.pop("saved"), values.pop("digests"), values.pop("form")
-    part = Part(form=Form(**form), **values)
-    return Record(part, None if saved is None else Region(part.shape, saved), found)
+
+def _with_tuples(value: Any) -> Any:
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value

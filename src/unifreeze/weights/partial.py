@@ -3,7 +3,6 @@
 import functools
 import math
 import os
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,10 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from unifreeze.errors import SpecError, warn
+from unifreeze.errors import MismatchError, SpecError, warn
 from unifreeze.plan.compiled import SpecLike, bind
 from unifreeze.plan.region import Region
-from unifreeze.weights import manifest
+from unifreeze.weights import manifest, writing
 from unifreeze.weights.align import End, align
 from unifreeze.weights.choose import choose_layouts
 from unifreeze.weights.fill import fill
@@ -26,7 +25,6 @@ from unifreeze.weights.manifest import Record
 from unifreeze.weights.model import Arrays, Model
 from unifreeze.weights.rename import Renames
 from unifreeze.weights.report import listed
-from unifreeze.weights.stored import library
 from unifreeze.weights.transfer import misfits, spare, unpaired
 
 
@@ -38,8 +36,7 @@ def save(
     The file also has the spec and a fingerprint of everything else, which `restore` checks. If
     the write fails, a file that was at `path` stays as it was.
     """
-    file = Path(path)
-    safetensors = library("safetensors.numpy", "files", file)
+    file = writing.destination(path)
     model = Model(params, backend, "model")
     plan = bind(model.tree, spec, backend)[1]
     records, arrays = [], {}
@@ -58,17 +55,7 @@ def save(
             if array.dtype not in READABLE:
                 raise SpecError(f"'{part}' is {array.dtype}, which the file cannot hold; cast it")
             arrays[record.name] = np.asarray(_take(saved, array), order="C")
-    metadata = manifest.metadata(str(plan.rules), records, arrays)
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=file.parent, prefix=".unifreeze-") as folder:
-        draft = Path(folder, "draft")
-        draft.touch()
-        mode = draft.stat().st_mode
-        safetensors.save_file(arrays, draft, metadata)
-        draft.chmod(mode)  # safetensors makes its files private, whatever the umask.
-        with draft.open("r+b") as written:
-            os.fsync(written.fileno())
-        draft.replace(file)
+    writing.write(file, arrays, manifest.metadata(str(plan.rules), records, arrays))
 
 
 def restore(
@@ -114,7 +101,7 @@ def restore(
         if digest != record.digests[position]
     ]
     if differing:
-        raise SpecError(
+        raise MismatchError(
             f"{file} was saved on another base: these frozen weights differ. Pass the model that "
             f"the fine-tuning started from.\n{listed(differing)}"
         )
@@ -163,7 +150,7 @@ def _links(
             f"{file} (the source) was saved from a model that does not fit this base (the target). "
             "The base needs the same layers and statistics; rename= lines up other names."
         )
-        raise SpecError("\n\n".join([problem, *sections]))
+        raise MismatchError("\n\n".join([problem, *sections]))
     if state := [end.text(parts) for end in optional if parts[end.part].role == "state"]:
         warn(f"the base has no place for this state in {file}:\n{listed(state)}")
     return links

@@ -1,7 +1,6 @@
 """An array that is still on disk, and the errors of the libraries that read it."""
 
 import contextlib
-import importlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from unifreeze.errors import SpecError
+from unifreeze.errors import CheckpointError, SpecError, import_extra
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,13 +43,8 @@ def reading(file: Path, what: str) -> Iterator[None]:
     except Exception as error:
         cause = " ".join(str(error).split())[:300] or type(error).__name__
         guess = "" if isinstance(error, OSError) else " The file may be truncated or damaged."
-        raise SpecError(f"{file}: cannot read {what}: {cause.rstrip('.')}.{guess}") from error
+        raise CheckpointError(f"{file}: cannot read {what}: {cause.rstrip('.')}.{guess}") from error
 
 
 def library(module: str, extra: str, file: Path) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise SpecError(
-            f"{file}: this format needs {module} ({error}). Install unifreeze's '{extra}' extra."
-        ) from error
+    return import_extra(module, extra, f"{file}: this format")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from unifreeze.errors import SpecError
+from unifreeze.errors import MismatchError, SpecError
 from unifreeze.weights.align import End, Pair, align
 from unifreeze.weights.choose import Selectors, choose, choose_layouts
 from unifreeze.weights.files import read_checkpoint, saved_spec
@@ -79,7 +79,7 @@ def transfer(
             f"initialised target:\n{listed(blank)}"
         )
     if sections:
-        raise SpecError("\n\n".join(["the source does not fit the target.", *sections]))
+        raise MismatchError("\n\n".join(["the source does not fit the target.", *sections]))
     report = Report(
         ordered(str(parts[x.target.part]) for x in links if x.target.part not in grown),
         ordered(str(parts[j]) for j in grown),

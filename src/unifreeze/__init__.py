@@ -1,6 +1,8 @@
 """One line says what trains, in Haiku, Flax and Equinox."""
 
-from unifreeze.backends.base import Backend, Contents, Entry
+from unifreeze.autodiff.gradients import dense_arrays, grad, value_and_grad
+from unifreeze.autodiff.precompute import precompute
+from unifreeze.backends.protocol import Backend, Contents, Entry
 from unifreeze.backends.registry import register_backend
 from unifreeze.errors import (
     CheckpointError,
@@ -11,13 +13,12 @@ from unifreeze.errors import (
     SpecSyntaxError,
     SpecWarning,
 )
-from unifreeze.grad.gradients import dense_arrays, grad, value_and_grad
-from unifreeze.grad.precompute import precompute
-from unifreeze.plan.compiled import Plan, plan
-from unifreeze.plan.summary import summary
-from unifreeze.plan.trees import labels, mask, paths
-from unifreeze.port.porting import port
-from unifreeze.port.spec import Spec
+from unifreeze.importers.spec import Spec
+from unifreeze.old_pickles import register_old_names
+from unifreeze.planning.masks import labels, mask, paths
+from unifreeze.planning.plan import Plan, plan
+from unifreeze.planning.summary import summary
+from unifreeze.porting.port import port
 from unifreeze.train.carry import carry_state
 from unifreeze.train.norms import hold_norms
 from unifreeze.train.optimizer import optimizer
@@ -25,7 +26,7 @@ from unifreeze.train.partition import combine, partition, stop_gradient
 from unifreeze.train.precision import cast_frozen
 from unifreeze.train.sharding import state_shardings
 from unifreeze.train.updates import apply_updates
-from unifreeze.weights.partial import restore, save
+from unifreeze.weights.checkpoint import restore, save
 from unifreeze.weights.transfer import transfer
 
 __all__ = [
@@ -65,3 +66,5 @@ __all__ = [
     "transfer",
     "value_and_grad",
 ]
+
+register_old_names()

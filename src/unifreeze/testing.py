@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from unifreeze.backends.flat import Flat, flatten
-from unifreeze.backends.registry import Awake
-from unifreeze.grad.gradients import grad
-from unifreeze.plan.trees import mask, paths
+from unifreeze.autodiff.gradients import grad
+from unifreeze.backends.flat import FlatModel, flatten
+from unifreeze.backends.registry import ActiveBackends
+from unifreeze.planning.masks import mask, paths
 from unifreeze.spec.syntax import Name
 from unifreeze.train.optimizer import optimizer
 from unifreeze.train.partition import combine, partition
 from unifreeze.train.updates import apply_updates
-from unifreeze.view.leaf import Nature
+from unifreeze.view.leaf import LeafType
 
 __all__ = ["check_backend"]
 
@@ -36,7 +36,7 @@ def check_backend(model: Any, *, parameters: Collection[str], backend: str | Non
     """
     flat = flatten(model)
     view = flat.view
-    found = {view.path(i): i for i, x in enumerate(view.leaves) if x.nature is Nature.PARAMETER}
+    found = {view.path(i): i for i, x in enumerate(view.leaves) if x.type is LeafType.PARAMETER}
     _require(
         set(found) == set(parameters),
         f"the parameters are not those given. Missing: {sorted(set(parameters) - set(found))}; "
@@ -50,7 +50,9 @@ def check_backend(model: Any, *, parameters: Collection[str], backend: str | Non
     _same(flat, flatten(model), before, "reading the model twice")
     rebuilt = flat.rebuild(flat.values)
     _require(type(rebuilt) is type(model), f"rebuild gives a {type(rebuilt).__name__}")
-    _require(rebuilt is not model or not Awake().claims(model), "rebuild gives no new container")
+    _require(
+        rebuilt is not model or not ActiveBackends().claims(model), "rebuild gives no new container"
+    )
     _same(flat, flatten(rebuilt), before, "rebuilding the model")
     for path in (min(found), max(found)):
         spec = "train " + ".".join(str(Name.literal(s)) for s in view.node(found[path]).path)
@@ -66,7 +68,9 @@ def check_backend(model: Any, *, parameters: Collection[str], backend: str | Non
     _same(flat, flatten(model), before, "the original, after everything else")
 
 
-def _check_step(model: Any, flat: Flat, spec: str, live: int, parameters: Collection[int]) -> None:
+def _check_step(
+    model: Any, flat: FlatModel, spec: str, live: int, parameters: Collection[int]
+) -> None:
     def loss(model: Any) -> Any:
         values = flatten(model).values
         return sum(jnp.sum(values[i]) for i in parameters)
@@ -80,8 +84,8 @@ def _check_step(model: Any, flat: Flat, spec: str, live: int, parameters: Collec
     _same(flat, flatten(apply_updates(model, updates)), expected, f"a step under {spec!r}")
 
 
-def _same(flat: Flat, other: Flat, expected: list[Any], action: str) -> None:
-    shapes = [[(x.address, x.shape, x.nature) for x in f.view.leaves] for f in (flat, other)]
+def _same(flat: FlatModel, other: FlatModel, expected: list[Any], action: str) -> None:
+    shapes = [[(x.address, x.shape, x.type) for x in f.view.leaves] for f in (flat, other)]
     _require(shapes[0] == shapes[1], f"{action} changes the leaves: {shapes[0]} to {shapes[1]}")
     for i, value in enumerate(other.values):
         _require(_bits(value) == expected[i], f"{action} gives a wrong '{flat.view.path(i)}'")

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from unifreeze.cli import inputs
-from unifreeze.weights.stored import Stored
+from unifreeze.weights.file_array import FileArray
 
 A = "a.safetensors"
 
@@ -33,7 +33,7 @@ def test_show(run):
 
 
 def test_show_and_check_read_no_array(run, monkeypatch):
-    monkeypatch.setattr(Stored, "read", lambda _: pytest.fail("an array was read"))
+    monkeypatch.setattr(FileArray, "read", lambda _: pytest.fail("an array was read"))
     assert run("show", A, "train head").code == 0
     assert run("check", A, "train head") == (0, "6 of 132 parameters train (4.5%)\n", "")
 

@@ -8,7 +8,7 @@ from safetensors.numpy import save_file
 
 import unifreeze
 from unifreeze.cli import compare
-from unifreeze.weights.stored import Stored
+from unifreeze.weights.file_array import FileArray
 
 A, B = "a.safetensors", "b.safetensors"
 
@@ -148,14 +148,14 @@ def test_stacked_blocks_across_formats(run):
 
 
 def test_one_pair_of_arrays_is_in_memory_at_a_time(run, monkeypatch):
-    read, loaded, alive = Stored.read, [], []
+    read, loaded, alive = FileArray.read, [], []
 
     def tracked(self):
         loaded.append(weakref.ref(array := read(self)))
         alive.append(sum(ref() is not None for ref in loaded))
         return array
 
-    monkeypatch.setattr(Stored, "read", tracked)
+    monkeypatch.setattr(FileArray, "read", tracked)
     assert run("diff", A, A).code == 0
     assert (len(loaded), max(alive)) == (36, 2)
 

@@ -16,7 +16,7 @@ from flax.training.train_state import TrainState
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from unifreeze import SpecError, transfer
-from unifreeze.weights.stored import Stored
+from unifreeze.weights.file_array import FileArray
 
 KEY = jax.random.key(0)
 
@@ -260,7 +260,7 @@ def test_few_source_arrays_are_alive_at_once_and_each_is_read_once(tmp_path):
             alive.append(sum(ref() is not None for ref in loaded))
             return array
 
-        return Stored(tmp_path, "", shape, np.dtype("float32"), load)
+        return FileArray(tmp_path, "", shape, np.dtype("float32"), load)
 
     source = {"blocks": {name: {"kernel": stored(4, 2, 3)} for name in "abcdefgh"}}
     block = {name: {"kernel": jnp.zeros((2, 3))} for name in "abcdefgh"}

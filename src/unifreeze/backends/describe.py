@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from unifreeze.backends.base import Backend, Keys
+from unifreeze.backends.protocol import Backend, Keys
 from unifreeze.backends.registry import PYTREE, frameworks, traits
 from unifreeze.backends.walk import Found, Walk
 from unifreeze.errors import SpecError, warn
-from unifreeze.view.leaf import Leaf, Nature, Path, dotted
+from unifreeze.view.leaf import Leaf, LeafType, Path, dotted
 from unifreeze.view.stacks import NORM_LAYER
 from unifreeze.view.view import View
 
@@ -33,8 +33,13 @@ def describe(walk: Walk, plain_backend: Backend | None) -> View:
         backend = found.backend or plain_backend or guessed[found.keys[:-2]]
         address, collection = addresses.of(found.keys)
         filtered = traits(backend).filters_leaves
-        shape, dtype, nature = _classify(found.value, filtered, address)
-        if nature is Nature.SETTING and address and not filtered and _hides_arrays(found.value):
+        shape, dtype, leaf_type = _classify(found.value, filtered, address)
+        if (
+            leaf_type is LeafType.SETTING
+            and address
+            and not filtered
+            and _hides_arrays(found.value)
+        ):
             warn(
                 f"'{dotted(address)}' holds arrays, but its class {type(found.value).__name__} is "
                 "no pytree, so they cannot train. Register it as a pytree, or see register_backend."
@@ -43,17 +48,17 @@ def describe(walk: Walk, plain_backend: Backend | None) -> View:
         name = address[-1] if address else ""
         state = found.state or sibling in STATE_COLLECTIONS or name.startswith(_STATE_NAMES)
         home = ()
-        if state and nature is not Nature.SETTING:
-            nature, home = Nature.STATE, addresses.home(found.keys, address, collection)
-        elif collection and nature is Nature.PARAMETER:
-            nature = Nature.EXTRA
+        if state and leaf_type is not LeafType.SETTING:
+            leaf_type, home = LeafType.STATE, addresses.home(found.keys, address, collection)
+        elif collection and leaf_type is LeafType.PARAMETER:
+            leaf_type = LeafType.EXTRA
         leaves.append(
             Leaf(
                 address,
                 tuple(map(str, found.keys)),
                 shape,
                 dtype,
-                nature,
+                leaf_type,
                 backend.name,
                 found.kind,
                 collection,
@@ -118,7 +123,7 @@ def _segments(key: Any) -> Path:
     return tuple(part.removeprefix("~") for part in _SEPARATORS.split(str(key)) if part != "~")
 
 
-def _classify(value: Any, filtered: bool, address: Path) -> tuple[tuple[int, ...], Any, Nature]:
+def _classify(value: Any, filtered: bool, address: Path) -> tuple[tuple[int, ...], Any, LeafType]:
     dtype = getattr(value, "dtype", None)
     if dtype is not None and isinstance(shape := getattr(value, "shape", None), tuple):
         if not _is_dtype(dtype):
@@ -130,7 +135,7 @@ def _classify(value: Any, filtered: bool, address: Path) -> tuple[tuple[int, ...
     if isinstance(value, (bool, int, float, complex)) and not filtered:
         dtype = jax.dtypes.canonicalize_dtype(np.dtype(type(value)))
         return (), dtype, _dtype_nature(dtype, filtered)
-    return (), None, Nature.SETTING
+    return (), None, LeafType.SETTING
 
 
 def _is_dtype(dtype: Any) -> bool:
@@ -146,13 +151,13 @@ def _hides_arrays(value: Any) -> bool:
 
 
 @functools.cache
-def _dtype_nature(dtype: Any, filtered: bool) -> Nature:
+def _dtype_nature(dtype: Any, filtered: bool) -> LeafType:
     if jnp.issubdtype(dtype, jnp.inexact):
-        return Nature.PARAMETER
+        return LeafType.PARAMETER
     if jnp.issubdtype(dtype, jax.dtypes.prng_key):
-        return Nature.SETTING if filtered else Nature.FIXED
+        return LeafType.SETTING if filtered else LeafType.FIXED
     is_text = isinstance(dtype, np.dtype) and dtype.kind in "OSU"
-    return Nature.SETTING if is_text else Nature.FIXED
+    return LeafType.SETTING if is_text else LeafType.FIXED
 
 
 def _guess_frameworks(found: list[Found]) -> dict[Keys, Backend]:
@@ -179,7 +184,7 @@ def _with_bare_statistics(leaves: list[Leaf]) -> tuple[Leaf, ...]:
             names[leaf.address[:-1]].add(leaf.address[-1])
     state = {(*layer, name) for layer, own in names.items() for name in _statistics(layer, own)}
     return tuple(
-        leaf._replace(nature=Nature.STATE, home=leaf.address)
+        leaf._replace(type=LeafType.STATE, home=leaf.address)
         if state and leaf.can_train and leaf.address in state
         else leaf
         for leaf in leaves

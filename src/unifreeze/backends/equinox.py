@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from unifreeze.backends.base import (
+from unifreeze.backends.protocol import (
     Contents,
     Framework,
     FrameworkContents,
@@ -51,18 +51,18 @@ def _read_state(node: Any, fields: Contents) -> Contents:
 
 
 @dataclass(frozen=True)
-class _Place:
+class _KeyPath:
     keys: Keys
 
     @property
-    def T(self) -> "_Place":
+    def T(self) -> "_KeyPath":
         return self
 
 
 def _ties(shared: Any) -> dict[Keys, Keys]:
     """Run the two functions of an `eqx.nn.Shared` on a tree of places, to see what they pick."""
     places = jax.tree_util.tree_map_with_path(
-        lambda path, _: _Place(("pytree", *plain_keys(path))),
+        lambda path, _: _KeyPath(("pytree", *plain_keys(path))),
         shared.pytree,
         is_leaf=lambda node: node is None,
     )
@@ -81,7 +81,7 @@ def _ties(shared: Any) -> dict[Keys, Keys]:
 
 
 def _is_pair(node: Any) -> bool:
-    return type(node) is tuple and len(node) == 2 and isinstance(node[0], _Place)
+    return type(node) is tuple and len(node) == 2 and isinstance(node[0], _KeyPath)
 
 
 def _kind(layer: Any) -> Kind | None:

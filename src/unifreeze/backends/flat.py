@@ -11,37 +11,39 @@ import jax.numpy as jnp
 
 from unifreeze.backends.describe import describe
 from unifreeze.backends.registry import backend_named
-from unifreeze.backends.walk import Found, Shell, Walk
-from unifreeze.view.leaf import Leaf, Nature
+from unifreeze.backends.walk import Found, Structure, Walk
+from unifreeze.view.leaf import Leaf, LeafType
 from unifreeze.view.view import View
 
-_BARE = Shell(operator.itemgetter(0), None, (None,))
+_BARE = Structure(operator.itemgetter(0), None, (None,))
 
 
 @dataclass(frozen=True)
-class Flat:
+class FlatModel:
     view: View
     values: list[Any]
     """One per leaf of the view."""
-    shell: Shell
+    structure: Structure
 
     def rebuild(self, values: Iterable[Any]) -> Any:
         """A tree of the same type and structure, with other leaves."""
-        return self.shell.fill(iter(values))
+        return self.structure.fill(iter(values))
 
 
-def flatten(tree: Any, backend: str | None = None) -> Flat:
+def flatten(tree: Any, backend: str | None = None) -> FlatModel:
     """`backend` names the framework of plain dicts, in place of a guess from their keys."""
     walk = Walk()
     plain_backend = None if backend is None else backend_named(backend)
-    values, treedef = jax.tree.flatten(tree, is_leaf=walk.awake.claims)
-    plain = not any(map(walk.awake.claims, values))
+    values, treedef = jax.tree.flatten(tree, is_leaf=walk.active.claims)
+    plain = not any(map(walk.active.claims, values))
     known = _views_of(treedef, tuple(map(_signature, values)), plain_backend) if plain else []
     if known:
-        return Flat(known[0], values, Shell(treedef.unflatten, None, (None,) * len(values)))
-    shell = walk.open(Found((), tree, None, False, None, 0)) or _BARE
+        return FlatModel(
+            known[0], values, Structure(treedef.unflatten, None, (None,) * len(values))
+        )
+    structure = walk.open(Found((), tree, None, False, None, 0)) or _BARE
     known.append(describe(walk, plain_backend))
-    return Flat(known[0], [found.value for found in walk.found], shell)
+    return FlatModel(known[0], [found.value for found in walk.found], structure)
 
 
 @functools.lru_cache(maxsize=16)
@@ -57,7 +59,7 @@ def _signature(value: Any) -> Any:
 
 def zero(leaf: Leaf, value: Any) -> Any:
     """The gradient or update of a leaf that does not move."""
-    if leaf.nature is Nature.SETTING:
+    if leaf.type is LeafType.SETTING:
         return None
     if leaf.dtype == jax.dtypes.float0 or jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
         # Norms and sums over a tree of gradients fail on both of these dtypes.

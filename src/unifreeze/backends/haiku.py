@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from unifreeze.backends.base import Framework
+from unifreeze.backends.protocol import Framework
 
 
 class Haiku(Framework):

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 
-from unifreeze.backends.flat import Flat
+from unifreeze.backends.flat import FlatModel
 from unifreeze.backends.registry import backend_named
 from unifreeze.view.leaf import BIAS_NAMES, WEIGHT_NAMES
 from unifreeze.view.node import Node
@@ -29,7 +29,7 @@ _GPT2 = ("c_attn", "c_proj", "c_fc", "q_attn")
 _EITHER = "'same' if both sides store it alike, or 'transposed'"
 
 
-class Form(NamedTuple):
+class WeightLayout(NamedTuple):
     """What is known about how one array is stored."""
 
     family: str
@@ -56,7 +56,7 @@ class Doubt(Exception):
     """The layout cannot be known, and a wrong one would fit as well. The text says what to do."""
 
 
-def forms(tree: Any, flat: Flat, outline: Outline, *, guessed: bool) -> list[Form]:
+def forms(tree: Any, flat: FlatModel, outline: Outline, *, guessed: bool) -> list[WeightLayout]:
     """One for each leaf. `guessed` says that nobody named the framework of its plain dicts."""
     view, types = flat.view, _convolution_types(tree)
     found, conv1d = [], False
@@ -65,7 +65,9 @@ def forms(tree: Any, flat: Flat, outline: Outline, *, guessed: bool) -> list[For
         family = "flax" if leaf.backend in ("linen", "nnx") else leaf.backend
         role = _role(node, outline) if node.leaf == i else "plain"
         if role in ("plain", "table") or node.parent is None:
-            found.append(Form(family, node.own, role, "out_in" if role == "table" else None))
+            found.append(
+                WeightLayout(family, node.own, role, "out_in" if role == "table" else None)
+            )
             continue
         bias = node.parent.child("bias")
         bias = view.leaf(bias).shape if bias is not None and bias.leaf is not None else None
@@ -78,7 +80,7 @@ def forms(tree: Any, flat: Flat, outline: Outline, *, guessed: bool) -> list[For
             sure = not guessed or bias is not None
             conv1d |= len(leaf.shape) == 2 and leaf.shape[:1] != bias == leaf.shape[1:]
         gpt2 = family == "torch" and node.parent.own in _GPT2
-        found.append(Form(family, node.own, role, order, layer, sure, gpt2))
+        found.append(WeightLayout(family, node.own, role, order, layer, sure, gpt2))
     return [form._replace(gpt2=form.family == "torch") for form in found] if conv1d else found
 
 
@@ -123,7 +125,7 @@ def instances(tree: Any, cls: type) -> list[Any]:
     return [node for node in nodes if isinstance(node, cls)]
 
 
-def arrangement(form: Form, rank: int, stacked: int, layer: str | None) -> Arrangement:
+def arrangement(form: WeightLayout, rank: int, stacked: int, layer: str | None) -> Arrangement:
     """For an array whose first `stacked` axes count layers."""
     kept = tuple(range(rank))
     if rank - stacked < 2:
@@ -141,7 +143,7 @@ def arrangement(form: Form, rank: int, stacked: int, layer: str | None) -> Arran
 
 
 def arrangements(
-    forms: tuple[Form, Form],
+    forms: tuple[WeightLayout, WeightLayout],
     shapes: tuple[tuple[int, ...], tuple[int, ...]],
     stacked: int,
     declared: str | None,
@@ -188,10 +190,12 @@ def arrangements(
     return as_they_are if (copied and not declared) or None in (a.order, b.order) else found
 
 
-def _layers(a: Form, b: Form, declared: str | None) -> tuple[str | None, str | None]:
+def _layers(
+    a: WeightLayout, b: WeightLayout, declared: str | None
+) -> tuple[str | None, str | None]:
     """What kind of convolution each side is. Only Flax has two kinds of transposed one."""
 
-    def seen(form: Form) -> bool:
+    def seen(form: WeightLayout) -> bool:
         return form.sure and form.family != "torch" and form.layer in CONVOLUTIONS
 
     known = [form.layer for form in (a, b) if seen(form)]
@@ -201,7 +205,9 @@ def _layers(a: Form, b: Form, declared: str | None) -> tuple[str | None, str | N
     return first, second
 
 
-def _check_certain(a: Form, b: Form, layers: tuple[str | None, ...], windowed: bool) -> None:
+def _check_certain(
+    a: WeightLayout, b: WeightLayout, layers: tuple[str | None, ...], windowed: bool
+) -> None:
     for form, other in ((a, b), (b, a)):
         if form.order is None and other.order is not None:
             raise Doubt(f"its backend does not say how it stores a matrix. Say {_EITHER}")
@@ -235,7 +241,7 @@ def _check_certain(a: Form, b: Form, layers: tuple[str | None, ...], windowed: b
         )
 
 
-def _is_native(form: Form) -> bool:
+def _is_native(form: WeightLayout) -> bool:
     return form.role == "table" or _NATIVE.get(form.family, form.name) == form.name
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from unifreeze.backends.base import Contents, Entry, Framework, read_children
+from unifreeze.backends.protocol import Contents, Entry, Framework, read_children
 
 
 class Linen(Framework):

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from unifreeze.backends.base import (
+from unifreeze.backends.protocol import (
     Contents,
     Entry,
     Framework,
@@ -92,8 +92,8 @@ def _read_module(module: Any) -> Contents:
         holder = next((p for p in paths if p in held or p in kinds), paths[0])
         ties |= {path: holder for path in paths if path != holder}
     treedef = jax.tree.structure(state, is_leaf=_is_variable)
-    shell = _Module(graphdef, treedef, tuple(entry.keys for entry in entries))
-    return FrameworkContents(entries, shell.rebuild, ties, as_pytree=shell.as_state)
+    structure = _Module(graphdef, treedef, tuple(entry.keys for entry in entries))
+    return FrameworkContents(entries, structure.rebuild, ties, as_pytree=structure.as_state)
 
 
 def _is_variable(node: Any) -> bool:

@@ -4,11 +4,11 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from unifreeze.backends.base import Backend, Framework
 from unifreeze.backends.equinox import Equinox
 from unifreeze.backends.haiku import Haiku
 from unifreeze.backends.linen import Linen
 from unifreeze.backends.nnx import NNX
+from unifreeze.backends.protocol import Backend, Framework
 from unifreeze.backends.torch import Torch
 from unifreeze.errors import SpecError
 
@@ -50,7 +50,7 @@ def traits(backend: Backend) -> Framework:
     return backend if isinstance(backend, Framework) else PYTREE
 
 
-class Awake:
+class ActiveBackends:
     """The backends whose frameworks are imported now."""
 
     def __init__(self) -> None:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from unifreeze.backends.base import Backend, Contents, FrameworkContents, Keys, read_pytree
-from unifreeze.backends.registry import Awake, traits
+from unifreeze.backends.protocol import Backend, Contents, FrameworkContents, Keys, read_pytree
+from unifreeze.backends.registry import ActiveBackends, traits
 from unifreeze.errors import warn
 from unifreeze.view.leaf import Kind
 
@@ -24,13 +24,13 @@ class Found(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Shell:
+class Structure:
     """A tree without its leaves."""
 
     rebuild: Callable[[list[Any]], Any]
     as_pytree: Callable[[list[Any]], Any] | None
     """Set if the container cannot stand in for itself in JAX's tree functions."""
-    children: "tuple[Shell | None, ...]"
+    children: "tuple[Structure | None, ...]"
 
     @property
     def is_pytree(self) -> bool:
@@ -60,20 +60,20 @@ class Walk:
     ties: dict[Keys, Keys] = field(default_factory=dict)
     anchors: dict[Hashable, Keys] = field(default_factory=dict)
     homes: dict[Keys, Hashable] = field(default_factory=dict)
-    awake: Awake = field(default_factory=Awake)
+    active: ActiveBackends = field(default_factory=ActiveBackends)
     _objects: dict[int, Found] = field(default_factory=dict)
     _leaf_types: dict[type, bool] = field(default_factory=dict)
 
-    def open(self, place: Found) -> Shell | None:
+    def open(self, place: Found) -> Structure | None:
         """Record the leaves at or under `place`. A leaf itself has no shell."""
         node = place.value
-        owner = self.awake.owner(node)
+        owner = self.active.owner(node)
         if owner is None and self._is_leaf(node):
             self.found.append(place)
             return None
         if owner is not None and traits(owner).is_parameter_object(node):
             self._check_met_once(place)
-        contents = owner.read(node) if owner else read_pytree(node, self.awake.claims)
+        contents = owner.read(node) if owner else read_pytree(node, self.active.claims)
         backend = owner or place.backend
         children = []
         for keys, value, kind, state in contents.entries:
@@ -94,7 +94,7 @@ class Walk:
         as_pytree = contents.as_pytree if isinstance(contents, FrameworkContents) else None
         if owner is not None and self._is_leaf(node):
             as_pytree = _ByKeys(tuple(".".join(map(str, e.keys)) for e in contents.entries))
-        return Shell(contents.rebuild, as_pytree, tuple(children))
+        return Structure(contents.rebuild, as_pytree, tuple(children))
 
     def _check_met_once(self, place: Found) -> None:
         first = self._objects.setdefault(id(place.value), place)

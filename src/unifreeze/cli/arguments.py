@@ -8,7 +8,7 @@ from unifreeze.backends.registry import frameworks
 from unifreeze.cli import commands
 from unifreeze.cli.diff import diff
 from unifreeze.cli.outcome import Exit, Failure, Result
-from unifreeze.port.dialects import DIALECTS
+from unifreeze.importers.dialects import DIALECTS
 
 _CHECKPOINT = "safetensors (a file, an index or a folder), Orbax, Flax msgpack or .npz"
 _SPEC = "rules in quotes, such as 'train @head', or the path of a file that holds them"

@@ -8,11 +8,11 @@ from unifreeze.cli import inputs
 from unifreeze.cli.configs import read_setting
 from unifreeze.cli.outcome import Exit, Failure, Result
 from unifreeze.errors import warn
-from unifreeze.plan.compiled import Plan, plan
-from unifreeze.plan.rows import Row, other_rows, parameter_rows
-from unifreeze.plan.summary import Summary
-from unifreeze.port.dialects import translate
-from unifreeze.port.porting import port
+from unifreeze.importers.dialects import translate
+from unifreeze.planning.plan import Plan, plan
+from unifreeze.planning.rows import Row, other_rows, parameter_rows
+from unifreeze.planning.summary import Summary
+from unifreeze.porting.port import port
 from unifreeze.spec.rules import Rules
 from unifreeze.weights.files import saved_spec
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from unifreeze.plan.grid import Grid
-from unifreeze.plan.region import Box, Region, Runs
-from unifreeze.port.slices import runs_of
+from unifreeze.porting.slices import runs_of
+from unifreeze.regions.grid import Grid
+from unifreeze.regions.region import Box, Intervals, Region
 
 # Wide copies are made of this many elements at a time.
 _CHUNK = 2**20
@@ -84,5 +84,5 @@ def _wide(array: np.ndarray) -> np.ndarray:
     return array.astype(complex if jnp.issubdtype(array.dtype, jnp.complexfloating) else float)
 
 
-def _runs(moved: np.ndarray, axis: int) -> Runs:
+def _runs(moved: np.ndarray, axis: int) -> Intervals:
     return runs_of(moved.any(axis=tuple(i for i in range(moved.ndim) if i != axis)))

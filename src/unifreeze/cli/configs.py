@@ -11,7 +11,7 @@ from typing import Any
 
 from unifreeze.cli.outcome import Exit, Failure
 from unifreeze.errors import MissingExtraError, import_extra, warn
-from unifreeze.port.dialects_torch import LLAMA_FACTORY_DEFAULTS
+from unifreeze.importers.torch_tools import LLAMA_FACTORY_DEFAULTS
 
 Config = dict[Any, Any]
 

@@ -14,12 +14,12 @@ from unifreeze.cli import inputs
 from unifreeze.cli.compare import Difference, compare, frozen_beyond
 from unifreeze.cli.outcome import Exit, Failure, Result
 from unifreeze.errors import SpecError, import_extra, printable, warn
-from unifreeze.plan.compiled import plan
-from unifreeze.plan.region import Region
+from unifreeze.planning.plan import plan
+from unifreeze.regions.region import Region
 from unifreeze.spec.rules import Rules
-from unifreeze.view.leaf import Leaf, Nature, Path
+from unifreeze.view.leaf import Leaf, LeafType, Path
+from unifreeze.weights.file_array import FileArray
 from unifreeze.weights.files import saved_spec
-from unifreeze.weights.stored import Stored
 
 
 class Side(NamedTuple):
@@ -27,7 +27,7 @@ class Side(NamedTuple):
 
     path: str
     leaf: Leaf
-    array: Stored
+    array: FileArray
     trained: Region | None
     """What is free to change."""
 
@@ -111,7 +111,7 @@ def _sides(
 def _may_change(leaf: Leaf) -> bool:
     """State, counters and random keys. An integer table or a quantised weight may not."""
     is_bookkeeping = not leaf.shape or (leaf.dtype == np.uint32 and leaf.shape[-1] in (2, 4))
-    return leaf.nature is Nature.STATE or (leaf.nature is Nature.FIXED and is_bookkeeping)
+    return leaf.type is LeafType.STATE or (leaf.type is LeafType.FIXED and is_bookkeeping)
 
 
 def _change(before: Side | None, after: Side | None) -> Change | None:
@@ -169,7 +169,7 @@ def _table(changes: list[Change]) -> list[str]:
     for side, before, after, status, found, unmatched in changes:
         where = "" if found.box is None else str(Region(side.leaf.shape, (found.box,)))
         notes = [" -> ".join(map(str, filter(None, (before, after))))] * (status != "changed")
-        notes += ["state"] * (side.leaf.nature is Nature.STATE)
+        notes += ["state"] * (side.leaf.type is LeafType.STATE)
         notes += [f"{found.not_finite:,} now NaN or infinite"] * bool(found.not_finite)
         notes += [f"FROZEN: {found.frozen_changed:,} moved"] * bool(found.frozen_changed)
         notes += ["FROZEN: not compared"] * unmatched
@@ -188,7 +188,7 @@ def _fields(change: Change) -> dict[str, Any]:
     return {
         "path": change.side.path,
         "status": change.status,
-        "state": change.side.leaf.nature is Nature.STATE,
+        "state": change.side.leaf.type is LeafType.STATE,
         "before": described(change.before),
         "after": described(change.after),
         "changed": change.difference.changed,

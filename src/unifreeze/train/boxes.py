@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import optax
 
-from unifreeze.backends.registry import Awake, traits
-from unifreeze.plan.region import dividing
+from unifreeze.backends.registry import ActiveBackends, traits
+from unifreeze.regions.region import dividing
 
 
 def tolerating_boxes(
@@ -21,10 +21,14 @@ def tolerating_boxes(
     sizes = jax.sharding.get_abstract_mesh().shape
 
     def init(params: Any) -> Any:
-        awake = Awake()
+        active = ActiveBackends()
 
         def fitted(node: Any) -> Any:
-            names, owner, arrays = awake.axis_names(node), awake.owner(node), jax.tree.leaves(node)
+            names, owner, arrays = (
+                active.axis_names(node),
+                active.owner(node),
+                jax.tree.leaves(node),
+            )
             if not (names and owner and len(arrays) == 1):
                 return node
             [array] = arrays
@@ -33,7 +37,9 @@ def tolerating_boxes(
             kept = tuple(dividing(x, n, sizes) for x, n in zip(names, array.shape, strict=True))
             return node if kept == tuple(names) else traits(owner).with_axis_names(node, kept)
 
-        return jax.tree.map(fitted, inner.init(params), is_leaf=lambda n: bool(awake.axis_names(n)))
+        return jax.tree.map(
+            fitted, inner.init(params), is_leaf=lambda n: bool(active.axis_names(n))
+        )
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         stored, structure = jax.tree.flatten(state)
@@ -45,5 +51,5 @@ def tolerating_boxes(
 
 
 def has_boxes(tree: Any) -> bool:
-    names = Awake().axis_names
+    names = ActiveBackends().axis_names
     return any(map(names, jax.tree.leaves(tree, is_leaf=lambda node: bool(names(node)))))

@@ -11,11 +11,11 @@ import optax
 from jax.core import Tracer
 
 from unifreeze.errors import SpecError, warn
-from unifreeze.plan.compiled import SpecLike
-from unifreeze.plan.grid import union
-from unifreeze.plan.region import Region
+from unifreeze.planning.plan import SpecLike
+from unifreeze.regions.grid import union
+from unifreeze.regions.region import Region
 from unifreeze.train.moments import common, equal, minus, moved, store
-from unifreeze.train.records import UNNAMED, Record, Records, Regions
+from unifreeze.train.read_state import UNNAMED, Regions, StateReader, StateTuple
 
 
 @dataclass(frozen=True, repr=False)
@@ -77,8 +77,8 @@ def carry_state(
             raise SpecError("carry_state reads values: call it outside jit, on two real states")
         if callable(leaf) or hasattr(leaf, "update"):
             raise SpecError("carry_state takes states, and not optimizers: pass tx.init(params)")
-    old = Records(old_state, params, old_spec, "old", backend)
-    new = Records(new_state, params, new_spec, "new", backend)
+    old = StateReader(old_state, params, old_spec, "old", backend)
+    new = StateReader(new_state, params, new_spec, "new", backend)
     carrier = _Carrier(old, new, count)
     carrier.set_step(step)
     for record in new.all:
@@ -87,7 +87,7 @@ def carry_state(
 
 
 class _Carrier:
-    def __init__(self, old: Records, new: Records, count: int | None) -> None:
+    def __init__(self, old: StateReader, new: StateReader, count: int | None) -> None:
         self._old, self._new, self._count = old, new, count
         self._kept: dict[int, list[Region]] = defaultdict(list)
         self._lost: dict[int, list[Region]] = defaultdict(list)
@@ -111,7 +111,7 @@ class _Carrier:
             self._notes.append("The old state counts no steps, so the new one counts from 0.")
         store(self._new.step, step or 0)
 
-    def fill(self, target: Record) -> None:
+    def fill(self, target: StateTuple) -> None:
         if not (target.moments or target.shared):
             return
         sources = [r for r in self._sources if r.kind == target.kind and self._meet(r, target)]
@@ -145,7 +145,9 @@ class _Carrier:
                 )
             store(cell, found[0] if found else cell.value)
 
-    def _fill_moments(self, target: Record, sources: list[Record]) -> tuple[list[Record], Regions]:
+    def _fill_moments(
+        self, target: StateTuple, sources: list[StateTuple]
+    ) -> tuple[list[StateTuple], Regions]:
         """Gives the sources that were used, and the parameters that none of them had."""
         used, joining, uncut = {}, {}, {}
         for i, cells in target.moments.items():
@@ -169,7 +171,7 @@ class _Carrier:
             )
         return list(used.values()), joining
 
-    def _age(self, target: Record, counts: list[Any], joining: Regions) -> Any:
+    def _age(self, target: StateTuple, counts: list[Any], joining: Regions) -> Any:
         """The one step count of `target`, whose parameters bring `counts` with them."""
         if all(equal(count, counts[0]) for count in counts):
             return counts[0]
@@ -190,19 +192,19 @@ class _Carrier:
             "which at Adam's default betas means smaller steps for about 1,000 steps."
         )
 
-    def _held(self, record: Record) -> Regions:
+    def _held(self, record: StateTuple) -> Regions:
         """The parameters whose gradients have shaped `record`."""
         leaves = self._new.view.leaves
         held = record.moments or record.scope.regions
         return {i: record.scope.regions[i] for i in held if leaves[i].can_train}
 
-    def _meet(self, source: Record, target: Record) -> bool:
+    def _meet(self, source: StateTuple, target: StateTuple) -> bool:
         theirs, ours = (r.moments or r.scope.regions for r in (source, target))
         return any(
             common(source.scope.regions[i], target.scope.regions[i]) for i in ours if i in theirs
         )
 
-    def _alike(self, sources: list[Record], target: Record) -> bool:
+    def _alike(self, sources: list[StateTuple], target: StateTuple) -> bool:
         return len(sources) == 1 and self._held(sources[0]) == self._held(target)
 
     def _warn(self, note: str) -> None:
@@ -242,7 +244,7 @@ class _Carrier:
         return CarryReport(self._paths(kept), rest(before), rest(after), tuple(self._notes))
 
 
-def _couples(source: Record, target: Record) -> bool:
+def _couples(source: StateTuple, target: StateTuple) -> bool:
     """Whether `source` has learnt real numbers from all of its parameters at once (L-BFGS)."""
     return bool(source.moments) and any(
         len(name) == 1
@@ -252,18 +254,18 @@ def _couples(source: Record, target: Record) -> bool:
     )
 
 
-def _is_zero(record: Record) -> bool:
+def _is_zero(record: StateTuple) -> bool:
     cells = [cell for fields in record.moments.values() for cell in fields.values()]
     counts = [cell for cell in record.shared.values() if _is_integer(cell.value)]
     return not any(jnp.any(cell.value) for cell in (*counts, *cells))
 
 
-def _accumulates(record: Record) -> bool:
+def _accumulates(record: StateTuple) -> bool:
     """`MultiSteps` counts calls, and not the age of what it holds."""
     return record.kind[0] == optax.MultiStepsState.__name__
 
 
-def _with_state(records: Iterable[Record], trained: Regions) -> dict[int, Region]:
+def _with_state(records: Iterable[StateTuple], trained: Regions) -> dict[int, Region]:
     found = defaultdict(set)
     for record in records:
         for i in record.moments.keys() & trained.keys():

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import auto_axes
 
-from unifreeze.plan.grid import Grid
-from unifreeze.plan.region import Region
-from unifreeze.train.records import Cell, Record
+from unifreeze.regions.grid import Grid
+from unifreeze.regions.region import Region
+from unifreeze.train.read_state import Cell, StateTuple
 
 
-def moved(i: int, name: Any, sources: list[Record], target: Record) -> Any:
+def moved(i: int, name: Any, sources: list[StateTuple], target: StateTuple) -> Any:
     """The field `name` of leaf `i` for `target`, or `None` if `sources` cannot give it exactly."""
     fresh, region = target.moments[i][name].value, target.scope.regions[i]
     if not all(name in source.moments[i] for source in sources):

@@ -10,9 +10,9 @@ import numpy as np
 from unifreeze.backends.norms.holding import call_holding, segments
 from unifreeze.backends.norms.marks import FREE, HELD, Mark, warn_unknown
 from unifreeze.errors import SpecError, warn
-from unifreeze.plan.compiled import Plan, SpecLike, bind, parsed
-from unifreeze.plan.grid import Grid
-from unifreeze.view.leaf import Nature, Path, dotted
+from unifreeze.planning.plan import Plan, SpecLike, bind, parsed
+from unifreeze.regions.grid import Grid
+from unifreeze.view.leaf import LeafType, Path, dotted
 
 Result = TypeVar("Result")
 
@@ -93,7 +93,7 @@ class _Layers:
         """Statistics beside frozen parameters, in a layer that no framework has asked about."""
         view = self._plan.view
         for leaf in view.leaves:
-            if leaf.nature is not Nature.STATE or not dotted(leaf.home).endswith("mean"):
+            if leaf.type is not LeafType.STATE or not dotted(leaf.home).endswith("mean"):
                 continue
             layer = view.find(leaf.home[:-1])
             own = [n.leaf for n in (layer.children.values() if layer else ()) if n.leaf is not None]

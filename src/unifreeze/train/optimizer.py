@@ -10,13 +10,13 @@ import optax
 
 from unifreeze.backends.flat import zero
 from unifreeze.errors import SpecError, warn
-from unifreeze.plan.compiled import Plan, SpecLike, bind
-from unifreeze.plan.region import Region
-from unifreeze.train.bound import Bound
+from unifreeze.planning.plan import Plan, SpecLike, bind
+from unifreeze.regions.region import Region
 from unifreeze.train.boxes import has_boxes, tolerating_boxes
-from unifreeze.train.instance import on_own_tree
-from unifreeze.train.parts import Instance, instances, is_slice_mark, slice_marks
+from unifreeze.train.groups import GroupStage, group_stages, is_slice_mark, slice_marks
+from unifreeze.train.stages import on_own_tree
 from unifreeze.train.transforms import Transform, by_group, checked
+from unifreeze.train.tree_with_plan import TreeWithPlan
 from unifreeze.view.leaf import Leaf
 
 
@@ -57,7 +57,7 @@ def optimizer(
         return tolerating_boxes(transform) if boxed else transform
 
     given = by_group(transforms, plan)
-    inner = {instance: adapted(given[instance.group]) for instance in instances(plan)}
+    inner = {stage: adapted(given[stage.group]) for stage in group_stages(plan)}
     if not inner:
         warn(f"nothing trains under the spec {str(plan.rules)!r}")
     first = None if before is None else adapted(checked(before, "before"))
@@ -69,26 +69,26 @@ class _Optimizer:
     def __init__(
         self,
         plan: Plan,
-        inner: Mapping[Instance, optax.GradientTransformationExtraArgs],
+        inner: Mapping[GroupStage, optax.GradientTransformationExtraArgs],
         before: optax.GradientTransformationExtraArgs | None,
     ) -> None:
         self._plan, self._inner, self._before = plan, inner, before
-        self._staged = before is not None or any(instance.start for instance in inner)
+        self._staged = before is not None or any(stage.start for stage in inner)
         self._marks = slice_marks(plan)
         # Labelling whole trees, and not leaves, keeps the cost linear in the number of leaves.
         self._multi: Any = optax.multi_transform(
             {str(i): on_own_tree(str(i), transform, i.start) for i, transform in inner.items()},
-            {str(instance): str(instance) for instance in inner},
+            {str(stage): str(stage) for stage in inner},
         )
 
     def init(self, params: Any) -> Any:
         # `optax.tree_map_params` finds the parameters in a state by passing a placeholder.
-        model = None if _is_placeholder(params) else Bound(params, self._plan)
+        model = None if _is_placeholder(params) else TreeWithPlan(params, self._plan)
         states: Any
         if model is None:
             states = {str(i): optax.MaskedState(tx.init(params)) for i, tx in self._inner.items()}
         else:
-            states = self._multi.init(model.by_instance()).inner_states
+            states = self._multi.init(model.by_stage()).inner_states
         states |= self._marks
         if not self._staged:
             return optax.MultiTransformState(states)
@@ -99,21 +99,21 @@ class _Optimizer:
 
     def update(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         self._check(state)
-        grads = Bound(updates, self._plan)
-        model = None if params is None else Bound(params, self._plan)
+        grads = TreeWithPlan(updates, self._plan)
+        model = None if params is None else TreeWithPlan(params, self._plan)
         step, before = (state.step, state.before) if self._staged else (0, ())
         if self._before is not None:
             changed, before = self._before.update(
                 grads.live(step),
                 before,
                 None if model is None else model.live(step),
-                **self._extras(extra, model, lambda bound: bound.trained),
+                **self._extras(extra, model, lambda tree: tree.trained),
             )
             grads.values = grads.replaced(grads.trained, changed)
         moves, inner = self._multi.update(
-            grads.by_instance(),
+            grads.by_stage(),
             optax.MultiTransformState(state.inner_states),
-            None if model is None else model.by_instance(),
+            None if model is None else model.by_stage(),
             step=step,
             extras={
                 str(i): self._extras(extra, model, lambda b, i=i: b.regions(i)) for i in self._inner
@@ -127,13 +127,13 @@ class _Optimizer:
     def _extras(
         self,
         extra: dict[str, Any],
-        model: Bound | None,
-        regions: Callable[[Bound], Mapping[int, Region]],
+        model: TreeWithPlan | None,
+        regions: Callable[[TreeWithPlan], Mapping[int, Region]],
     ) -> dict[str, Any]:
         """A line search's `grad` and `value_fn`, restated for a part of the model."""
         extra = dict(extra)
         if extra.get("grad") is not None:
-            grads = Bound(extra["grad"], self._plan)
+            grads = TreeWithPlan(extra["grad"], self._plan)
             extra["grad"] = grads.of(regions(grads))
         if model is not None and (value_fn := extra.get("value_fn")) is not None:
 
@@ -145,11 +145,11 @@ class _Optimizer:
             extra["value_fn"] = on_part
         return extra
 
-    def _assemble(self, grads: Bound, moves: Mapping[str, Any]) -> Any:
+    def _assemble(self, grads: TreeWithPlan, moves: Mapping[str, Any]) -> Any:
         flat = grads.flat
         values: dict[int, Any] = {}
-        for instance, parts in grads.parts.items():
-            for i, move in grads.skeleton.values(moves[str(instance)], parts).items():
+        for stage, parts in grads.parts.items():
+            for i, move in grads.skeleton.values(moves[str(stage)], parts).items():
                 region, update = parts[i].region, parts[i].scaled(move)
                 if not region.whole:
                     # In the optimizer's dtype, as for a whole leaf: a cast would round twice.

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from unifreeze.backends.mutable import sharing_state
-from unifreeze.backends.walk import Shell
+from unifreeze.backends.walk import Structure
 from unifreeze.errors import SpecError
-from unifreeze.plan.compiled import SpecLike, bind
-from unifreeze.plan.region import Region
-from unifreeze.train.bound import put
-from unifreeze.view.leaf import Nature
+from unifreeze.planning.plan import SpecLike, bind
+from unifreeze.regions.region import Region
+from unifreeze.train.tree_with_plan import put
+from unifreeze.view.leaf import LeafType
 
 
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["array"], meta_fields=["region"])
@@ -33,7 +33,7 @@ class Remainder:
     """The frozen half of a model that JAX's tree functions would damage, such as an NNX module."""
 
     values: list[Any]
-    shell: Shell
+    shell: Structure
     holes: tuple[int, ...]
     """Which of the values each leaf of the trainable tree belongs to."""
 
@@ -51,11 +51,11 @@ def partition(params: Any, spec: SpecLike, *, backend: str | None = None) -> tup
         value if region is None else None if region.whole else Around(value, region)
         for region, value in pairs
     ]
-    if flat.shell.is_pytree:
+    if flat.structure.is_pytree:
         return flat.rebuild(trainable), flat.rebuild(frozen)
     positions = (None if region is None else i for i, region in enumerate(plan.trained))
-    holes = tuple(jax.tree.leaves(flat.shell.fill(positions, as_pytree=True)))
-    return flat.shell.fill(trainable, as_pytree=True), Remainder(frozen, flat.shell, holes)
+    holes = tuple(jax.tree.leaves(flat.structure.fill(positions, as_pytree=True)))
+    return flat.structure.fill(trainable, as_pytree=True), Remainder(frozen, flat.structure, holes)
 
 
 def combine(trainable: Any, frozen: Any) -> Any:
@@ -82,14 +82,16 @@ def stop_gradient(params: Any, spec: SpecLike, *, backend: str | None = None) ->
     """
     flat, plan = bind(params, spec, backend)
 
-    def stopped(value: Any, region: Region | None, nature: Nature) -> Any:
+    def stopped(value: Any, region: Region | None, leaf_type: LeafType) -> Any:
         if region is None:
-            is_data = nature not in (Nature.FIXED, Nature.SETTING) and isinstance(value, jax.Array)
+            is_data = leaf_type not in (LeafType.FIXED, LeafType.SETTING) and isinstance(
+                value, jax.Array
+            )
             return jax.lax.stop_gradient(value) if is_data else value
         return value if region.whole else _only_through(region, value)
 
-    natures = (leaf.nature for leaf in plan.view.leaves)
-    return sharing_state(flat.rebuild(map(stopped, flat.values, plan.trained, natures)), params)
+    types = (leaf.type for leaf in plan.view.leaves)
+    return sharing_state(flat.rebuild(map(stopped, flat.values, plan.trained, types)), params)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

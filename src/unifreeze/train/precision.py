@@ -9,8 +9,8 @@ from jax.core import Tracer
 
 from unifreeze.backends.mutable import sharing_state
 from unifreeze.errors import SpecError
-from unifreeze.plan.compiled import SpecLike, bind
-from unifreeze.view.leaf import Nature
+from unifreeze.planning.plan import SpecLike, bind
+from unifreeze.view.leaf import LeafType
 
 
 def cast_frozen(
@@ -26,7 +26,7 @@ def cast_frozen(
     flat, plan = bind(params, spec, backend)
     values = list(flat.values)
     for i, leaf in enumerate(flat.view.leaves):
-        frozen = leaf.nature is Nature.PARAMETER and plan.trained[i] is None
+        frozen = leaf.type is LeafType.PARAMETER and plan.trained[i] is None
         if not (frozen and jnp.issubdtype(leaf.dtype, jnp.floating)) or leaf.dtype == dtype:
             continue
         if _overflows(values[i], dtype):

@@ -7,9 +7,9 @@ from typing import Any
 import optax
 
 from unifreeze.errors import SpecError
-from unifreeze.plan.compiled import Plan
+from unifreeze.planning.plan import Plan
 from unifreeze.spec.syntax import FROZEN, TRAIN
-from unifreeze.train.parts import instances
+from unifreeze.train.groups import group_stages
 
 Transform = optax.GradientTransformation | optax.MultiSteps
 
@@ -17,7 +17,7 @@ Transform = optax.GradientTransformation | optax.MultiSteps
 def by_group(transforms: Any, plan: Plan) -> Mapping[str, Transform]:
     given = transforms if isinstance(transforms, Mapping) else {TRAIN: transforms}
     # Rules may leave nothing in the default group, which then needs no optimizer.
-    used = {TRAIN} & {instance.group for instance in instances(plan)}
+    used = {TRAIN} & {stage.group for stage in group_stages(plan)}
     problems = [
         f"the group {group!r} has no optimizer. There is one for: {', '.join(map(repr, given))}."
         for group in plan.groups

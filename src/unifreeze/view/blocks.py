@@ -67,7 +67,7 @@ def _is_head(run: Run) -> bool:
     return not run.composite and any(_HEAD_NAME.fullmatch(n.own) for n in run.parent.lineage())
 
 
-class Runs:
+class RunFinder:
     def __init__(self, stacks: Stacks, kinds: Kinds) -> None:
         self._stacks = stacks
         self._kinds = kinds

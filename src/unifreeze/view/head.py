@@ -2,7 +2,7 @@
 
 import re
 
-from unifreeze.view.blocks import Run, Runs, competing
+from unifreeze.view.blocks import Run, RunFinder, competing
 from unifreeze.view.kinds import Kinds
 from unifreeze.view.node import Node
 from unifreeze.view.view import View, shared_chain
@@ -23,7 +23,7 @@ _AFTER_FC = re.compile(r"fc_?\d+", re.IGNORECASE)
 _UNNAMED = re.compile(r"(?:dense|linear)(?:_?\d+)?", re.IGNORECASE)
 
 
-def head_candidates(scope: Node, view: View, kinds: Kinds, runs: Runs) -> list[Node]:
+def head_candidates(scope: Node, view: View, kinds: Kinds, runs: RunFinder) -> list[Node]:
     """The layers under `scope` that look like its head. More than one means doubt."""
     found = runs.under(scope)
     main = competing(found)

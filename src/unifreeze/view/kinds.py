@@ -3,7 +3,7 @@
 import functools
 import re
 
-from unifreeze.view.leaf import BIAS_NAMES, WEIGHT_NAMES, Kind, Nature
+from unifreeze.view.leaf import BIAS_NAMES, WEIGHT_NAMES, Kind, LeafType
 from unifreeze.view.node import Node
 from unifreeze.view.stacks import Stacks, is_norm_name
 
@@ -25,7 +25,7 @@ class Kinds:
     def of(self, node: Node) -> Kind | None:
         """The kind of layer that the leaf at `node` is a weight or bias of."""
         leaf = self._view.leaf(node)
-        if leaf.nature in (Nature.STATE, Nature.SETTING) or node.parent is None:
+        if leaf.type in (LeafType.STATE, LeafType.SETTING) or node.parent is None:
             return None
         if leaf.kind is not None and node is self._view.find(leaf.address):
             return leaf.kind
@@ -48,7 +48,7 @@ class Kinds:
 
     def is_bias(self, node: Node) -> bool:
         if node.name == "bias":
-            return self._view.leaf(node).nature is not Nature.SETTING
+            return self._view.leaf(node).type is not LeafType.SETTING
         # A table of position biases is no bias term: those are vectors.
         named = node.own in BIAS_NAMES or bool(_LOOSE_BIAS.fullmatch(node.own))
         return named and self._view.leaf(node).can_train and self._rank(node) <= 1
@@ -96,7 +96,7 @@ class Kinds:
 
     @functools.cached_property
     def _with_statistics(self) -> set[Node | None]:
-        homes = (leaf.home for leaf in self._view.leaves if leaf.nature is Nature.STATE)
+        homes = (leaf.home for leaf in self._view.leaves if leaf.type is LeafType.STATE)
         return {self._view.find(home[:-1]) for home in homes if home and home[-1].endswith("var")}
 
     def _shape(self, node: Node) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ WEIGHT_NAMES = frozenset({"weight", "w", "kernel", "scale", "gamma", "embedding"
 BIAS_NAMES = frozenset({"bias", "b", "offset", "beta"})
 
 
-class Nature(enum.Enum):
+class LeafType(enum.Enum):
     PARAMETER = "parameter"
     EXTRA = "extra"
     """In an unknown sibling of `params`: a parameter only to a selector that names the sibling."""
@@ -30,7 +30,7 @@ class Leaf(NamedTuple):
     shape: tuple[int, ...]
     dtype: Any
     """`None` for what is not an array."""
-    nature: Nature
+    type: LeafType
     backend: str
     kind: Kind | None = None
     """The kind of its layer, where the framework keeps the layer's type."""
@@ -45,7 +45,7 @@ class Leaf(NamedTuple):
 
     @property
     def can_train(self) -> bool:
-        return self.nature is Nature.PARAMETER or self.nature is Nature.EXTRA
+        return self.type is LeafType.PARAMETER or self.type is LeafType.EXTRA
 
     @property
     def size(self) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from unifreeze.view.blocks import Runs
+from unifreeze.view.blocks import RunFinder
 from unifreeze.view.head import head_candidates
 from unifreeze.view.kinds import Kinds
 from unifreeze.view.node import Node
@@ -15,7 +15,7 @@ class Outline:
         self.view = view
         self.stacks = Stacks(view, declared)
         self.kinds = Kinds(self.stacks)
-        self.runs = Runs(self.stacks, self.kinds)
+        self.runs = RunFinder(self.stacks, self.kinds)
 
     def heads(self, scope: Node) -> list[Node]:
         return head_candidates(scope, self.view, self.kinds, self.runs)

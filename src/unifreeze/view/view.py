@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass
 
 from unifreeze.errors import SpecError
-from unifreeze.view.leaf import BIAS_NAMES, WEIGHT_NAMES, Leaf, Nature, Path, dotted
+from unifreeze.view.leaf import BIAS_NAMES, WEIGHT_NAMES, Leaf, LeafType, Path, dotted
 from unifreeze.view.node import Node, natural_order, number
 
 _MAX_DEPTH = 128
@@ -89,7 +89,7 @@ def _build(leaves: tuple[Leaf, ...]) -> Node:
     root = Node("", None)
     settings = []
     for i, leaf in enumerate(leaves):
-        if leaf.nature is Nature.SETTING:
+        if leaf.type is LeafType.SETTING:
             settings.append(i)
             continue
         for address in (leaf.address, *leaf.aliases):
@@ -142,7 +142,7 @@ def _name_leaves(layer: Node, leaves: tuple[Leaf, ...]) -> None:
             for own, node in layer.children.items()
             if own in names
             and node.leaf is not None
-            and leaves[node.leaf].nature not in (Nature.STATE, Nature.SETTING)
+            and leaves[node.leaf].type not in (LeafType.STATE, LeafType.SETTING)
         ]
         if len(found) != 1 or common in layer.children:
             continue

@@ -9,14 +9,14 @@ from typing import NamedTuple
 from unifreeze.errors import SpecError
 from unifreeze.view.leaf import Path, dotted
 from unifreeze.view.node import number
-from unifreeze.weights.model import Part
+from unifreeze.weights.model import ModelArray
 from unifreeze.weights.rename import Renames, of_brackets, renamed
 
 Key = tuple[str | int, ...]
 """A path with its numbers set apart: `layer1.0` and `layer_1_0` are both `("layer", 1, 0)`."""
 
 
-class End(NamedTuple):
+class ArrayOrLayer(NamedTuple):
     """A whole array, or one layer of a stack."""
 
     part: int
@@ -27,20 +27,22 @@ class End(NamedTuple):
     def where(self) -> tuple[slice | int, ...]:
         return () if self.axis is None else (*[slice(None)] * self.axis, self.position)
 
-    def shape(self, parts: Sequence[Part]) -> tuple[int, ...]:
+    def shape(self, parts: Sequence[ModelArray]) -> tuple[int, ...]:
         return tuple(n for axis, n in enumerate(parts[self.part].shape) if axis != self.axis)
 
-    def text(self, parts: Sequence[Part]) -> str:
+    def text(self, parts: Sequence[ModelArray]) -> str:
         layer = "" if self.axis is None else f"[{':, ' * self.axis}{self.position}]"
         return f"{parts[self.part]}{layer}"
 
 
 class Pair(NamedTuple):
-    source: End
-    target: End
+    source: ArrayOrLayer
+    target: ArrayOrLayer
 
 
-def align(source: Sequence[Part], target: Sequence[Part], rename: Renames | None) -> list[Pair]:
+def align(
+    source: Sequence[ModelArray], target: Sequence[ModelArray], rename: Renames | None
+) -> list[Pair]:
     """A tied target can have several sources, and a source several targets."""
     wanted = [(*part.names, *part.ties) for part in target]
     offered, entries = _in_target_terms(source, target, rename)
@@ -65,16 +67,16 @@ def align(source: Sequence[Part], target: Sequence[Part], rename: Renames | None
         found = [i for name in part.names if (i := index.get(key(name))) is not None]
         tied = [i for name in part.ties if (i := index.get(key(name))) is not None]
         best = sorted(found, key=lambda i: i not in entries)[:1]
-        pairs += [Pair(End(i), End(j)) for i in dict.fromkeys(best + tied)]
+        pairs += [Pair(ArrayOrLayer(i), ArrayOrLayer(j)) for i in dict.fromkeys(best + tied)]
 
     used, filled = {pair.source.part for pair in pairs}, {pair.target.part for pair in pairs}
     spare = {i: [_key(n) for n in names] for i, names in offered.items() if i not in used}
     empty = {j: [_key(n) for n in names] for j, names in enumerate(wanted) if j not in filled}
-    pairs += [Pair(End(i), end) for end, i in _unstack(empty, target, spare, source)]
+    pairs += [Pair(ArrayOrLayer(i), end) for end, i in _unstack(empty, target, spare, source)]
     filled |= {pair.target.part for pair in pairs}
     for end, j in _unstack(spare, source, empty, target, many=True):
         if j not in filled:
-            pairs.append(Pair(end, End(j)))
+            pairs.append(Pair(end, ArrayOrLayer(j)))
             filled.add(j)
 
     landed = {entries.get(pair.source.part) for pair in pairs}
@@ -89,7 +91,7 @@ def align(source: Sequence[Part], target: Sequence[Part], rename: Renames | None
 
 
 def _in_target_terms(
-    source: Sequence[Part], target: Sequence[Part], rename: Renames | None
+    source: Sequence[ModelArray], target: Sequence[ModelArray], rename: Renames | None
 ) -> tuple[dict[int, list[Path]], dict[int, str]]:
     """Each source leaf's names as the target would have them, and the entry that renamed it."""
     spellings = [
@@ -132,7 +134,7 @@ def _in_target_terms(
     return offered, {i: found.entry for i, found in new.items()}
 
 
-def _shared(parts: Sequence[Part]) -> Path:
+def _shared(parts: Sequence[ModelArray]) -> Path:
     """The leading segments of all parameters."""
     layers = [part.path[:-1] for part in parts if part.role == "parameter"]
     columns = [set(column) for column in zip(*layers, strict=False)]
@@ -149,12 +151,12 @@ def _clashing(spellings: Iterable[Iterable[Path]]) -> set[Key]:
 
 def _unstack(
     stacks: dict[int, list[Key]],
-    parts: Sequence[Part],
+    parts: Sequence[ModelArray],
     listed: dict[int, list[Key]],
-    listed_parts: Sequence[Part],
+    listed_parts: Sequence[ModelArray],
     *,
     many: bool = False,
-) -> list[tuple[End, int]]:
+) -> list[tuple[ArrayOrLayer, int]]:
     """Pair layers of `stacks` with the leaves of `listed` that have one more number in their key.
 
     With `many`, several listed leaves may take one layer.
@@ -201,11 +203,11 @@ def _unstack(
             )
         for position, leaves in layers.items():
             taken = dict.fromkeys(leaves) if many else leaves[:1]
-            pairs += [(End(i, axis, position), leaf) for leaf in taken]
+            pairs += [(ArrayOrLayer(i, axis, position), leaf) for leaf in taken]
     return pairs
 
 
-def _stack_axis(part: Part, fits: list[int]) -> int:
+def _stack_axis(part: ModelArray, fits: list[int]) -> int:
     """Of the axes that are as long as the list, the one that counts layers."""
     if part.stack is not None and part.stack in fits:
         return part.stack

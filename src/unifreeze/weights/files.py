@@ -9,8 +9,8 @@ from typing import Any
 
 from unifreeze.errors import CheckpointError
 from unifreeze.weights import formats
+from unifreeze.weights.file_array import reading
 from unifreeze.weights.formats import Listing
-from unifreeze.weights.stored import reading
 
 FORMAT_KEY = "unifreeze.format"
 SPEC_KEY = "unifreeze.spec"
@@ -26,7 +26,7 @@ _BY_SUFFIX = {
 
 
 def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The arrays of a checkpoint as `Stored` leaves. Anything else in it is left out."""
+    """The arrays of a checkpoint as `FileArray` leaves. Anything else in it is left out."""
     path = Path(path)
     with reading(path, "it"):
         listing = _list_folder(path) if path.is_dir() else _reader(path)(path)

@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.lib import format as npy
 
-from unifreeze.backends.base import plain_keys
+from unifreeze.backends.protocol import plain_keys
 from unifreeze.errors import CheckpointError
-from unifreeze.weights.stored import Stored, library, reading
+from unifreeze.weights.file_array import FileArray, library, reading
 
-Listing = dict[tuple[str, ...], Stored]
+Listing = dict[tuple[str, ...], FileArray]
 
 SAFETENSORS_DTYPES = {
     code: jnp.dtype(name)
@@ -36,7 +36,7 @@ READABLE = [dtype for code, dtype in SAFETENSORS_DTYPES.items() if not code.star
 """safetensors lists 8-bit floats, but cannot give them to NumPy."""
 
 
-def open_safetensors(file: Path) -> tuple[dict[str, Stored], dict[str, str]]:
+def open_safetensors(file: Path) -> tuple[dict[str, FileArray], dict[str, str]]:
     """The arrays by name, and the metadata."""
     safetensors = library("safetensors", "files", file)
     arrays = {}
@@ -57,7 +57,7 @@ def open_safetensors(file: Path) -> tuple[dict[str, Stored], dict[str, str]]:
                     f"{file}: '{name}' has the unsupported dtype {header.get_dtype()}"
                 )
             loader = functools.partial(load, name, dtype)
-            arrays[name] = Stored(file, name, tuple(header.get_shape()), dtype, loader)
+            arrays[name] = FileArray(file, name, tuple(header.get_shape()), dtype, loader)
         return arrays, opened.metadata() or {}
 
 
@@ -120,7 +120,7 @@ def list_npz(file: Path) -> Listing:
                 )
             if dtype.kind not in "SUMm":
                 loader = functools.partial(load, member, dtype)
-                listing[(name,)] = Stored(file, name, shape, dtype, loader)
+                listing[(name,)] = FileArray(file, name, shape, dtype, loader)
     return listing
 
 
@@ -172,7 +172,7 @@ def list_msgpack(file: Path) -> Listing:
             value = load(start, stop)
             if isinstance(value, (np.ndarray, np.generic, int, float, complex)):
                 array, loader = np.asarray(value), functools.partial(load, start, stop)
-                listing[keys] = Stored(file, ".".join(keys), array.shape, array.dtype, loader)
+                listing[keys] = FileArray(file, ".".join(keys), array.shape, array.dtype, loader)
     return listing
 
 
@@ -194,5 +194,5 @@ def list_orbax(folder: Path) -> Listing:
             if isinstance(leaf, orbax.metadata.ArrayMetadata):
                 keys, loader = tuple(map(str, plain_keys(path))), functools.partial(load, i)
                 shape, dtype = tuple(leaf.shape), np.dtype(leaf.dtype)
-                listing[keys] = Stored(folder, ".".join(keys), shape, dtype, loader)
+                listing[keys] = FileArray(folder, ".".join(keys), shape, dtype, loader)
     return listing

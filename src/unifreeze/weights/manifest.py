@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from unifreeze.backends.layouts import Form, arrangement
+from unifreeze.backends.layouts import WeightLayout, arrangement
 from unifreeze.errors import CheckpointError
-from unifreeze.plan.region import Region, positions
+from unifreeze.regions.region import Region, positions
 from unifreeze.view.leaf import dotted
+from unifreeze.weights.conversions import common
+from unifreeze.weights.file_array import reading
 from unifreeze.weights.files import FORMAT_KEY, SPEC_KEY
 from unifreeze.weights.formats import open_safetensors
-from unifreeze.weights.links import common
-from unifreeze.weights.model import Part
-from unifreeze.weights.stored import reading
+from unifreeze.weights.model import ModelArray
 
 VERSION = 1
 _MODEL_KEY = "unifreeze.model"
@@ -25,10 +25,10 @@ _FINGERPRINT_KEY = "unifreeze.fingerprint"
 _CHECKSUM_KEY = "unifreeze.checksum"
 
 
-class Record(NamedTuple):
+class SavedArray(NamedTuple):
     """One array of the model that was saved."""
 
-    part: Part
+    part: ModelArray
     saved: Region | None
     digests: tuple[str | None, ...]
     """Of what was not saved: one per layer of a stack, and `None` where nothing is left."""
@@ -38,7 +38,7 @@ class Record(NamedTuple):
         return dotted(self.part.names[0])
 
 
-def digests(part: Part, saved: Region | None, array: np.ndarray) -> tuple[str | None, ...]:
+def digests(part: ModelArray, saved: Region | None, array: np.ndarray) -> tuple[str | None, ...]:
     """Equal for the same frozen values in any layout, and after a cast to bfloat16."""
     if jnp.issubdtype(array.dtype, jnp.complexfloating):
         bits = _rounded(np.real(array)).astype("<u4") << 16 | _rounded(np.imag(array))
@@ -74,7 +74,7 @@ def boxes(region: Region) -> list[tuple[np.ndarray, ...]]:
 
 
 def metadata(
-    spec: str, records: Sequence[Record], arrays: Mapping[str, np.ndarray]
+    spec: str, records: Sequence[SavedArray], arrays: Mapping[str, np.ndarray]
 ) -> dict[str, str]:
     frozen = sorted(digest for record in records for digest in record.digests if digest)
     found = {
@@ -86,7 +86,7 @@ def metadata(
     return found | {_CHECKSUM_KEY: _checksum(found, arrays)}
 
 
-def load(file: Path) -> tuple[list[Record], dict[str, np.ndarray]]:
+def load(file: Path) -> tuple[list[SavedArray], dict[str, np.ndarray]]:
     """The records, and the saved arrays by name."""
     stored, found = open_safetensors(file)
     if FORMAT_KEY not in found:
@@ -114,7 +114,7 @@ def _checksum(found: Mapping[str, str], arrays: Mapping[str, np.ndarray]) -> str
     return checksum.hexdigest()
 
 
-def _encode(record: Record) -> dict[str, Any]:
+def _encode(record: SavedArray) -> dict[str, Any]:
     """The schema of format 1. Users' files have these keys, whatever the classes call them."""
     part, form = record.part, record.part.form
     return {
@@ -141,17 +141,17 @@ def _encode(record: Record) -> dict[str, Any]:
     }
 
 
-def _decode(record: dict[str, Any]) -> Record:
+def _decode(record: dict[str, Any]) -> SavedArray:
     fields = {key: _with_tuples(value) for key, value in record.items()}
     form = fields["form"]
-    part = Part(
+    part = ModelArray(
         path=fields["path"],
         names=fields["names"],
         ties=fields["ties"],
         shape=fields["shape"],
         dtype=fields["dtype"],
         role=fields["role"],
-        form=Form(
+        form=WeightLayout(
             *(form[key] for key in ("family", "name", "role", "order", "layer", "sure", "gpt2"))
         ),
         stack=fields["stack"],
@@ -159,7 +159,7 @@ def _decode(record: dict[str, Any]) -> Record:
         momentum=fields["momentum"],
     )
     saved = None if fields["saved"] is None else Region(part.shape, fields["saved"])
-    return Record(part, saved, fields["digests"])
+    return SavedArray(part, saved, fields["digests"])
 
 
 def _with_tuples(value: Any) -> Any:

@@ -11,20 +11,20 @@ import numpy as np
 from jax.core import Tracer
 
 from unifreeze.backends.flat import flatten
-from unifreeze.backends.layouts import Form, forms
+from unifreeze.backends.layouts import WeightLayout, forms
 from unifreeze.backends.running import STATISTICS, WARM, Statistic, momenta, split_statistic
-from unifreeze.backends.training import is_transient, open_train_state
+from unifreeze.backends.train_state import is_transient, open_train_state
 from unifreeze.errors import SpecError
-from unifreeze.view.leaf import Leaf, Nature, Path, dotted
+from unifreeze.view.leaf import Leaf, LeafType, Path, dotted
 from unifreeze.view.outline import Outline
 from unifreeze.view.view import View
-from unifreeze.weights.stored import Stored
+from unifreeze.weights.file_array import FileArray
 
-Role = Literal["parameter", "extra", "fixed", "state", "transient"]
+Purpose = Literal["parameter", "extra", "fixed", "state", "transient"]
 Value = TypeVar("Value")
 
 
-class Part(NamedTuple):
+class ModelArray(NamedTuple):
     """One array. It holds plain data only, since `save` writes it down."""
 
     path: Path
@@ -34,8 +34,8 @@ class Part(NamedTuple):
     ties: tuple[Path, ...]
     shape: tuple[int, ...]
     dtype: str
-    role: Role
-    form: Form
+    role: Purpose
+    form: WeightLayout
     stack: int | None
     """The axis that counts layers, if the model shows one by itself."""
     statistic: Path = ()
@@ -56,7 +56,7 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Arrays:
-    parts: Sequence[Part]
+    parts: Sequence[ModelArray]
     read: Callable[[int], np.ndarray]
     """The value of a part on the host. It may be a view of the model's own memory."""
 
@@ -97,7 +97,7 @@ class Model:
             i
             for i, leaf in enumerate(flat.view.leaves)
             if leaf.dtype is not None
-            and (leaf.nature is not Nature.SETTING or is_transient(leaf, flat.view.index))
+            and (leaf.type is not LeafType.SETTING or is_transient(leaf, flat.view.index))
         ]
         if not self.leaves:
             raise SpecError(f"the {what} holds no arrays: {repr(tree)[:80]}")
@@ -124,7 +124,7 @@ class Model:
 
     def _read(self, i: int) -> np.ndarray:
         value = self.values[i]
-        if isinstance(value, Stored):
+        if isinstance(value, FileArray):
             return value.read()
         if not self.has_value(i) or isinstance(value, Tracer):
             raise SpecError(f"'{self.parts[i]}' in the {self._what} is a shape without values")
@@ -138,7 +138,7 @@ class Model:
         return np.asarray(value)
 
 
-def _part(outline: Outline, i: int, form: Form, momentum: float | None) -> Part:
+def _part(outline: Outline, i: int, form: WeightLayout, momentum: float | None) -> ModelArray:
     view = outline.view
     leaf, node = view.leaves[i], view.node(i)
     own = leaf.home or leaf.address
@@ -152,7 +152,7 @@ def _part(outline: Outline, i: int, form: Form, momentum: float | None) -> Part:
         names += [(*place, meaning.of) for place in (layer, _common(view, layer))]
     holder = view.find(layer) if leaf.home else node
     stack = holder and outline.stacks.at(holder)
-    return Part(
+    return ModelArray(
         path,
         tuple(dict.fromkeys(names)),
         tuple(_common(view, alias) for alias in leaf.aliases),
@@ -166,12 +166,12 @@ def _part(outline: Outline, i: int, form: Form, momentum: float | None) -> Part:
     )
 
 
-def _role(leaf: Leaf, view: View) -> Role:
+def _role(leaf: Leaf, view: View) -> Purpose:
     if is_transient(leaf, view.index):
         return "transient"
     if leaf.can_train:
-        return "parameter" if leaf.nature is Nature.PARAMETER else "extra"
-    return "state" if leaf.nature is Nature.STATE else "fixed"
+        return "parameter" if leaf.type is LeafType.PARAMETER else "extra"
+    return "state" if leaf.type is LeafType.STATE else "fixed"
 
 
 def _common(view: View, address: Path) -> Path:

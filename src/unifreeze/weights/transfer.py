@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from unifreeze.errors import MismatchError, SpecError
-from unifreeze.weights.align import End, Pair, align
-from unifreeze.weights.choose import Selectors, choose, choose_layouts
+from unifreeze.weights.align import ArrayOrLayer, Pair, align
+from unifreeze.weights.conversions import find_conversions
+from unifreeze.weights.copy import fill
 from unifreeze.weights.files import read_checkpoint, saved_spec
-from unifreeze.weights.fill import fill
-from unifreeze.weights.links import link
-from unifreeze.weights.model import Model, Part
+from unifreeze.weights.model import Model, ModelArray
 from unifreeze.weights.rename import Renames
 from unifreeze.weights.report import Report, listed, ordered
+from unifreeze.weights.select import Selectors, choose, choose_layouts
 
 
 def transfer(
@@ -57,7 +57,7 @@ def transfer(
     if cut := [str(parts[j]) for j, mask in growing.items() if not mask.all()]:
         raise SpecError(f"grow takes whole arrays, not a slice of '{cut[0]}'")
 
-    def is_wanted(end: End) -> bool:
+    def is_wanted(end: ArrayOrLayer) -> bool:
         return parts[end.part].role != "transient" and not _is_covered(end, kept)
 
     # Random state and caches stay the target's own, and are copied only if it has none.
@@ -68,8 +68,8 @@ def transfer(
     borrowed = [p for p in pairs if p.target.part in empty and _is_alike(p, ours.parts, parts)]
     empty -= {pair.target.part for pair in borrowed}
     pairs = [pair for pair in pairs if is_wanted(pair.target)] + borrowed
-    links, problems = link(pairs, ours.parts, parts, declared, growing)
-    grown = {x.target.part for x in links if x.grows}
+    conversions, problems = find_conversions(pairs, ours.parts, parts, declared, growing)
+    grown = {x.target.part for x in conversions if x.grows}
     sections = misfits(problems)
     if unfilled := list(filter(is_wanted, unpaired(parts, [pair.target for pair in pairs]))):
         sections.append(_unfilled(unfilled, theirs, unused))
@@ -81,12 +81,12 @@ def transfer(
     if sections:
         raise MismatchError("\n\n".join(["the source does not fit the target.", *sections]))
     report = Report(
-        ordered(str(parts[x.target.part]) for x in links if x.target.part not in grown),
+        ordered(str(parts[x.target.part]) for x in conversions if x.target.part not in grown),
         ordered(str(parts[j]) for j in grown),
         ordered(str(parts[j]) for j in kept),
         unused,
     )
-    return theirs.rebuild(fill(ours.arrays, theirs, links, kept)), report
+    return theirs.rebuild(fill(ours.arrays, theirs, conversions, kept)), report
 
 
 def misfits(problems: Mapping[str, list[str]]) -> list[str]:
@@ -96,22 +96,22 @@ def misfits(problems: Mapping[str, list[str]]) -> list[str]:
     ]
 
 
-def unpaired(parts: Sequence[Part], ends: Iterable[End]) -> list[End]:
+def unpaired(parts: Sequence[ModelArray], ends: Iterable[ArrayOrLayer]) -> list[ArrayOrLayer]:
     """The arrays, and the layers of stacks, that are not among `ends`."""
-    taken: dict[int, set[End]] = defaultdict(set)
+    taken: dict[int, set[ArrayOrLayer]] = defaultdict(set)
     for end in ends:
         taken[end.part].add(end)
     missing = []
     for i, part in enumerate(parts):
         if i not in taken:
-            missing.append(End(i))
+            missing.append(ArrayOrLayer(i))
         elif (axis := next(iter(taken[i])).axis) is not None:
-            layers = (End(i, axis, position) for position in range(part.shape[axis]))
+            layers = (ArrayOrLayer(i, axis, position) for position in range(part.shape[axis]))
             missing += [end for end in layers if end not in taken[i]]
     return missing
 
 
-def spare(parts: Sequence[Part], used: Sequence[End]) -> list[End]:
+def spare(parts: Sequence[ModelArray], used: Sequence[ArrayOrLayer]) -> list[ArrayOrLayer]:
     """What is not `used`, apart from the bookkeeping of statistics that are."""
     crossed = {parts[end.part].layer for end in used if parts[end.part].statistic}
     return [
@@ -122,7 +122,7 @@ def spare(parts: Sequence[Part], used: Sequence[End]) -> list[End]:
     ]
 
 
-def _is_alike(pair: Pair, source: Sequence[Part], target: Sequence[Part]) -> bool:
+def _is_alike(pair: Pair, source: Sequence[ModelArray], target: Sequence[ModelArray]) -> bool:
     a, b = source[pair.source.part], target[pair.target.part]
     # A file holds a PRNG key as its raw words.
     raw_key = b.dtype.startswith("key") and (a.dtype, a.shape[:-1]) == ("uint32", b.shape)
@@ -130,14 +130,14 @@ def _is_alike(pair: Pair, source: Sequence[Part], target: Sequence[Part]) -> boo
     return whole and (raw_key or (a.dtype, a.shape) == (b.dtype, b.shape))
 
 
-def _is_covered(end: End, masks: Mapping[int, np.ndarray]) -> bool:
+def _is_covered(end: ArrayOrLayer, masks: Mapping[int, np.ndarray]) -> bool:
     if (mask := masks.get(end.part)) is None:
         return False
     varies = end.axis is not None and mask.shape[end.axis] > 1
     return bool((mask[end.where] if varies else mask).all())
 
 
-def _unfilled(ends: Sequence[End], target: Model, unused: Sequence[str]) -> str:
+def _unfilled(ends: Sequence[ArrayOrLayer], target: Model, unused: Sequence[str]) -> str:
     text = (
         "Nothing in the source fills these. Name them in reset= to keep the target's own values, "
         f"or fill them with rename=:\n{listed(end.text(target.parts) for end in ends)}"

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from unifreeze.errors import CheckpointError
+from unifreeze.weights.file_array import library
 from unifreeze.weights.files import saved_spec
-from unifreeze.weights.stored import library
 
 _DRAFTS = ".unifreeze-"
 # `Path` makes `gs:/bucket` of `gs://bucket`. A single letter is a Windows drive.

@@ -8,8 +8,8 @@ from typing import Any
 
 import jax
 
-from unifreeze.backends.base import plain_keys
 from unifreeze.backends.norms.marks import MARK, Decide
+from unifreeze.backends.protocol import plain_keys
 from unifreeze.view.leaf import Path
 
 _PARAMETERS = frozenset({"scale", "bias", "offset", "gamma", "beta", MARK})
@@ -20,7 +20,7 @@ def call_holding(
     fn: Callable[[Any], Any], model: Any, decide: Decide, has_parameters: Callable[[Path], bool]
 ) -> Any:
     """`fn(model)`, in which each BatchNorm does what `decide` says of its keys."""
-    linen, haiku, nnx, equinox = map(_awake, ("flax.linen", "haiku", "flax.nnx", "equinox"))
+    linen, haiku, nnx, equinox = map(_active, ("flax.linen", "haiku", "flax.nnx", "equinox"))
     objects = [framework for framework in (nnx, equinox) if framework]
     names: set[str] = set()
 
@@ -70,7 +70,7 @@ def segments(keys: Path) -> Path:
     return tuple(part for key in keys for part in key.split("/") if part != "~")
 
 
-def _awake(framework: str) -> Any:
+def _active(framework: str) -> Any:
     name = framework.rpartition(".")[2]
     return importlib.import_module(f"{__package__}.{name}") if framework in sys.modules else None
 

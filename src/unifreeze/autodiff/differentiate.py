@@ -1,0 +1,111 @@
+"""Value and gradient of a function of a list of arrays, for the trained regions alone."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.core import Tracer
+from jax.extend.core import jaxpr_as_fun
+
+from unifreeze.autodiff.replay import Replay
+from unifreeze.autodiff.values import Sliced, Value, array_of, value_of
+from unifreeze.regions.region import Region
+
+Loss = Callable[[list[Any]], tuple[Any, Any]]
+
+
+class Differentiated(NamedTuple):
+    loss: Any
+    aux: Any
+    gradients: list[Any]
+    """For each array its region's gradient, joined, or `None`."""
+    dense: dict[int, str]
+    """The sliced arrays whose gradient was computed in full, by position, and why."""
+
+
+class WithoutArrays(NamedTuple):
+    """A pytree without its JAX arrays, so that they can cross a transformation on their own."""
+
+    treedef: Any
+    leaves: tuple[Any, ...]
+    """`None` where an array was."""
+
+    def fill(self, arrays: Sequence[Any]) -> Any:
+        supply = iter(arrays)
+        return self.treedef.unflatten(next(supply) if x is None else x for x in self.leaves)
+
+
+def split_arrays(tree: Any, kinds: Any = jax.Array) -> tuple[list[Any], WithoutArrays]:
+    leaves, treedef = jax.tree.flatten(tree)
+    others = tuple(None if isinstance(leaf, kinds) else leaf for leaf in leaves)
+    return [leaf for leaf in leaves if isinstance(leaf, kinds)], WithoutArrays(treedef, others)
+
+
+def differentiate(
+    fn: Loss, arrays: Sequence[Any], regions: Sequence[Region | None]
+) -> Differentiated:
+    """Differentiates `fn(arrays) -> (loss, aux)` in each array's region; `None` is frozen."""
+    trained = {i: region for i, region in enumerate(regions) if region is not None}
+    wholes = {i: jnp.asarray(arrays[i]) for i in trained}
+    sliced = [i for i, region in trained.items() if not region.whole]
+    others: Any = None
+
+    def of_arrays(given: dict[int, Any]) -> tuple[Any, list[Any]]:
+        nonlocal others
+        loss, aux = fn([given.get(i, array) for i, array in enumerate(arrays)])
+        aux_arrays, others = split_arrays(aux)
+        return loss, aux_arrays
+
+    def directly(values: dict[int, Value]) -> tuple[Any, list[Any]]:
+        return of_arrays({i: array_of(value) for i, value in values.items()})
+
+    def value_and_grad(of_values: Callable[[dict[int, Value]], Any]) -> Any:
+        def of_lives(lives: dict[int, Any]) -> Any:
+            return of_values({i: value_of(wholes[i], lives[i], trained[i], i) for i in trained})
+
+        lives = {i: region.take(wholes[i]) for i, region in trained.items()}
+        return jax.value_and_grad(of_lives, has_aux=True)(lives)
+
+    result, dense = None, {}
+    if sliced:
+        try:
+            result, dense = _rewritten(of_arrays, wholes, value_and_grad)
+        except (_UntraceableError, jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+            # `jax.grad` accepts more than a jaxpr can hold. A real mistake is raised again below.
+            reason = str(error) if isinstance(error, _UntraceableError) else _NEEDS_VALUES
+            dense = dict.fromkeys(sliced, reason)
+    (loss, aux_arrays), gradients = result or value_and_grad(directly)
+    return Differentiated(
+        loss, others.fill(aux_arrays), [gradients.get(i) for i in range(len(arrays))], dense
+    )
+
+
+_NEEDS_VALUES = "Python code that reads an array's value"
+
+
+class _UntraceableError(Exception):
+    pass
+
+
+def _rewritten(
+    of_arrays: Callable[..., Any], wholes: dict[int, Any], value_and_grad: Callable[..., Any]
+) -> tuple[Any, dict[int, str]]:
+    forward, shapes = jax.make_jaxpr(of_arrays, return_shape=True)(wholes)
+    replay = Replay()
+
+    def replayed(values: dict[int, Value]) -> Any:
+        for i, value in values.items():
+            if isinstance(value, Sliced) and value.region.whole:
+                replay.dense[i] = "slices that together reach every row and column"
+        only_loss = [i == 0 for i in range(len(forward.out_avals))]
+        results = replay.run(forward, list(values.values()), only_loss)
+        return jax.tree.structure(shapes).unflatten(map(array_of, results))
+
+    # A custom derivative is traced late, and may close over a value of the finished trace above.
+    # Tracing the whole gradient finds that out before the value gets into the caller's program.
+    both, results = jax.make_jaxpr(lambda: value_and_grad(replayed), return_shape=True)()
+    known = {id(value) for value in [*forward.consts, *wholes.values()]}
+    if any(isinstance(c, Tracer) and id(c) not in known for c in both.consts):
+        raise _UntraceableError("a custom derivative that closes over an array")
+    return jax.tree.structure(results).unflatten(jaxpr_as_fun(both)()), replay.dense

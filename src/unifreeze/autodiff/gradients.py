@@ -1,0 +1,116 @@
+"""`value_and_grad` and `grad` for a model under a spec."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from unifreeze.autodiff.differentiate import Differentiated, differentiate, split_arrays
+from unifreeze.backends import mutable
+from unifreeze.backends.flat import FlatModel, flatten, zero
+from unifreeze.planning.plan import Plan, SpecLike, bind, parsed
+from unifreeze.view.view import View
+
+
+def value_and_grad(
+    fn: Callable[..., Any], spec: SpecLike, *, has_aux: bool = False, backend: str | None = None
+) -> Callable[..., tuple[Any, Any]]:
+    """Like `jax.value_and_grad` on the first argument, without the work for what is frozen.
+
+    The gradients have the model's structure and full shapes, and are zero where it is frozen.
+    NNX objects among the arguments see the changes that `fn` makes to their state.
+    """
+    compiled = parsed(spec)
+    plans: dict[View, Plan] = {}
+
+    @functools.wraps(fn)
+    def wrapped(params: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        flat = flatten(params, backend)
+        if flat.view not in plans:
+            plans[flat.view] = bind(params, compiled, backend)[1]
+        plan = plans[flat.view]
+
+        result = _differentiate(fn, flat, plan, args, kwargs, has_aux)
+        aux, changes = result.aux
+        mutable.absorb((params, args, kwargs), changes)
+        grads = [
+            zero(leaf, value) if region is None else region.put(zero(leaf, value), gradient)
+            for leaf, value, region, gradient in zip(
+                flat.view.leaves, flat.values, plan.trained, result.gradients, strict=True
+            )
+        ]
+        return ((result.loss, aux) if has_aux else result.loss), flat.rebuild(grads)
+
+    return wrapped
+
+
+def grad(
+    fn: Callable[..., Any], spec: SpecLike, *, has_aux: bool = False, backend: str | None = None
+) -> Callable[..., Any]:
+    """Like `jax.grad`; see `value_and_grad`."""
+    both = value_and_grad(fn, spec, has_aux=has_aux, backend=backend)
+
+    @functools.wraps(fn)
+    def wrapped(params: Any, *args: Any, **kwargs: Any) -> Any:
+        value, grads = both(params, *args, **kwargs)
+        return (grads, value[1]) if has_aux else grads
+
+    return wrapped
+
+
+def dense_arrays(
+    fn: Callable[..., Any],
+    params: Any,
+    spec: SpecLike,
+    /,
+    *args: Any,
+    has_aux: bool = False,
+    backend: str | None = None,
+    **kwargs: Any,
+) -> dict[str, str]:
+    """The partly trained arrays for which `value_and_grad` also computes frozen gradients.
+
+    Maps each one's path to the operation that needs it whole. The result of training is the same;
+    only time and memory are lost. `fn(params, *args, **kwargs)` is traced and never run, so
+    shapes will do in place of arrays. Unlike `grad`, this answers at once and makes no function:
+    write `dense_arrays(fn, params, spec, batch)`.
+    """
+    flat, plan = bind(params, spec, backend)
+    kinds = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
+    arguments, others = split_arrays((args, kwargs), kinds)
+    dense: dict[int, str] = {}
+
+    def trace(arrays: dict[int, Any], arguments: list[Any]) -> None:
+        model = replace(flat, values=[arrays.get(i, x) for i, x in enumerate(flat.values)])
+        args, kwargs = others.fill(arguments)
+        dense.update(_differentiate(fn, model, plan, args, kwargs, has_aux).dense)
+
+    arrays = {i: value for i, value in enumerate(flat.values) if isinstance(value, kinds)}
+    jax.eval_shape(trace, arrays, arguments)
+    return {plan.view.path(i): dense[i] for i in plan.view.ordered if i in dense}
+
+
+def _differentiate(
+    fn: Callable[..., Any], flat: FlatModel, plan: Plan, args: Any, kwargs: Any, has_aux: bool
+) -> Differentiated:
+    """Its `aux` is `fn`'s own, and the changes that `fn` made to NNX state."""
+
+    def of_leaves(values: list[Any]) -> tuple[Any, Any]:
+        model, (own_args, own_kwargs) = flat.rebuild(values), mutable.detach((args, kwargs))
+        changes = mutable.watch((model, own_args, own_kwargs))
+        out = fn(model, *own_args, **own_kwargs)
+        if has_aux and not (isinstance(out, tuple | list) and len(out) == 2):
+            raise TypeError("with has_aux=True the function must return a pair, (loss, aux)")
+        loss, aux = out if has_aux else (out, None)
+        return loss, (aux, changes())
+
+    # As under `jax.grad`, a NumPy parameter becomes one that a tracer can index, frozen or not.
+    values = [
+        jnp.asarray(value) if pieces else value
+        for value, pieces in zip(flat.values, plan.pieces, strict=True)
+    ]
+    return differentiate(of_leaves, values, plan.trained)

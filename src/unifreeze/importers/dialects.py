@@ -1,0 +1,48 @@
+"""Another tool's freeze setting as a spec with the same effect."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from unifreeze.errors import SpecError, warn
+from unifreeze.importers.jax_tools import TrainedSlice, apax, big_vision, maxtext, octo
+from unifreeze.importers.torch_tools import axolotl, llama_factory
+from unifreeze.planning.resolve import Piece
+from unifreeze.regions.grid import Grid
+from unifreeze.regions.region import Region
+from unifreeze.spec.rules import Rules
+from unifreeze.spec_writer.writer import write_spec
+from unifreeze.view.outline import Outline
+from unifreeze.view.view import View
+
+DIALECTS: dict[str, Callable[[Any, Outline], list[TrainedSlice]]] = {
+    read.__name__: read for read in (big_vision, octo, maxtext, apax, axolotl, llama_factory)
+}
+
+
+def translate(name: str, setting: Any, view: View) -> Rules:
+    if not isinstance(name, str) or name not in DIALECTS:
+        raise SpecError(f"there is no dialect {repr(name)[:80]}. There are: {', '.join(DIALECTS)}.")
+    if not any(leaf.can_train for leaf in view.leaves):
+        raise SpecError(
+            "the model has no floating-point parameters. The order is name, setting, params."
+        )
+    by_leaf: dict[int, list[TrainedSlice]] = defaultdict(list)
+    for trained in DIALECTS[name](setting, Outline(view)):
+        by_leaf[trained.leaf].append(trained)
+    if not by_leaf:
+        warn(f"this {name} setting trains nothing.")
+    return write_spec(view, [_pieces(leaf.shape, by_leaf[i]) for i, leaf in enumerate(view.leaves)])
+
+
+def _pieces(shape: tuple[int, ...], parts: list[TrainedSlice]) -> list[Piece]:
+    """No tool puts one array in two groups, so the parts make one piece."""
+    if not parts:
+        return []
+    if 0 in shape or any(not part.cuts for part in parts):
+        return [Piece(Region.all(shape), parts[0].group)]
+    grid = Grid(shape, (part.cuts for part in parts))
+    cells = np.logical_or.reduce([grid.mask(part.cuts) for part in parts])
+    return [Piece(grid.region(cells), parts[0].group)]

@@ -1,0 +1,97 @@
+"""A model's parameters under the names that other tools give them."""
+
+import itertools
+import re
+from collections import defaultdict
+from typing import NamedTuple
+
+from unifreeze.backends.registry import backend_named
+from unifreeze.planning.cursor import Cuts
+from unifreeze.view.blocks import Block, competing
+from unifreeze.view.leaf import Leaf, LeafType, Path, dotted
+from unifreeze.view.node import Node
+from unifreeze.view.outline import Outline
+from unifreeze.view.view import View
+
+_LIST_NAME = re.compile(r"(?:blocks|layers|^h)$", re.IGNORECASE)
+
+
+class Named(NamedTuple):
+    """What another tool sees as one parameter: a leaf, or one layer of a stacked leaf."""
+
+    name: str
+    leaf: int
+    layer: tuple[int, int] | None = None
+    """In a stack, the axis and the position on it."""
+
+    @property
+    def cuts(self) -> Cuts:
+        if self.layer is None:
+            return ()
+        axis, position = self.layer
+        return ((axis, ((position, position + 1),)),)
+
+
+def linen_names(view: View, separator: str, prefix: Path | None = ()) -> list[Named]:
+    """The keys joined, with `prefix` for the `params` key; `None` keeps it where there is one."""
+    keys = {i: _keys(view.leaves[i]) for i in view.ordered if view.leaves[i].can_train}
+    own = [path[:-1] for i, path in keys.items() if view.leaves[i].type is LeafType.PARAMETER]
+    levels = map(set, zip(*own, strict=False))
+    shared = tuple(level.pop() for level in itertools.takewhile(lambda x: len(x) == 1, levels))
+    # A train state wraps the parameters in more keys than its tool ever sees.
+    wrapper = max((shared[: i + 1] for i, key in enumerate(shared) if key == "params"), default=())
+    if prefix is None:
+        prefix = wrapper[-1:]
+
+    def spelt(path: Path) -> Path:
+        return prefix + path[len(wrapper) :] if path[: len(wrapper)] == wrapper else path
+
+    return [Named(separator.join(spelt(path)), i) for i, path in keys.items()]
+
+
+def torch_names(outline: Outline) -> list[Named]:
+    """As a PyTorch version of the model would: dotted, `weight` and `bias`, no stacks."""
+    view = outline.view
+    layers: dict[Node, list[tuple[int, tuple[int, int]]]] = defaultdict(list)
+    for run in competing(outline.runs.under(view.root)):
+        for block in run.blocks:
+            if block.layer is not None:
+                holder = holders(block)[0]
+                for node in holder.leaves():
+                    layers[node].append((len(holder.path), block.layer))
+    names = []
+    for i in view.ordered:
+        leaf, node = view.leaves[i], view.node(i)
+        if leaf.can_train:
+            path = (*leaf.address[:-1], node.own if leaf.backend == "torch" else node.name)
+            names += [
+                Named(dotted((*path[:depth], str(layer[1]), *path[depth:])), i, layer)
+                for depth, layer in layers.get(node, ())
+            ] or [Named(dotted(path), i)]
+    return names
+
+
+def holders(block: Block) -> tuple[Node, ...]:
+    """The nodes of a block. Of the wrappers around a stack, the one that would be the list."""
+    if block.layer is None:
+        return block.nodes
+    return (next((node for node in block.nodes if _LIST_NAME.search(node.own)), block.nodes[0]),)
+
+
+def row_axis(outline: Outline, named: Named) -> int | None:
+    """The axis that comes first in PyTorch's form of this parameter, if one axis is that."""
+    leaf, node = outline.view.leaves[named.leaf], outline.view.node(named.leaf)
+    axes = [a for a in range(len(leaf.shape)) if named.layer is None or a != named.layer[0]]
+    kind = outline.kinds.of(node)
+    if len(axes) == 1 or (axes and kind not in ("linear", "conv", "norm")):
+        return axes[0]
+    if node.name != "weight" or not (len(axes) == 2 or kind == "conv"):
+        return None
+    layout = backend_named(leaf.backend).layout
+    return None if layout is None else axes[0 if layout == "out_in" else -1]
+
+
+def _keys(leaf: Leaf) -> Path:
+    """The containers' own keys; for a flat dict, the keys of the tree that it was made from."""
+    inner = [key for key in leaf.keys if key != "params"]
+    return leaf.keys if len(inner) > 1 else (*leaf.keys[: -len(inner)], *leaf.address)

@@ -1,0 +1,161 @@
+"""The step in brackets: members of a family, layers of a stack, or a slice of one array."""
+
+import functools
+from collections.abc import Hashable, Sequence
+
+from unifreeze.planning.cursor import BlockPosition, Cursor, Refusal
+from unifreeze.planning.indexing import OutOfRange, axis_runs, pick
+from unifreeze.spec.syntax import Bound, Index, Slice
+from unifreeze.view.blocks import Block, stack_blocks
+from unifreeze.view.node import Node, holding_parameters
+from unifreeze.view.outline import Outline
+
+
+class Members:
+    """Blocks with their numbers."""
+
+    def __init__(
+        self,
+        name: str,
+        run: Hashable,
+        blocks: Sequence[Block],
+        numbers: Sequence[int] | None = None,
+        end: int | None = None,
+    ) -> None:
+        self.name, self.run, self.blocks = name, run, blocks
+        self.numbers = range(len(blocks)) if numbers is None else numbers
+        self.end = len(blocks) if end is None else end
+
+    def every(self, cursor: Cursor, *, void: bool = False) -> list[Cursor]:
+        return self._enter(cursor, range(len(self.blocks)), void)
+
+    def picked(self, cursor: Cursor, index: Index) -> list[Cursor]:
+        item, *more = index.items
+        if more:
+            raise Refusal(
+                index,
+                f"'{self.name}' is a run of blocks, which takes one index",
+                "Write one selector for each block, or go on to an array to slice that.",
+            )
+        try:
+            positions = pick(item, self.numbers, self.end)
+        except OutOfRange:
+            raise Refusal(
+                index,
+                f"{index} is out of range for '{self.name}'",
+                f"It has {len(self.blocks)} with parameters, numbered {self._numbering()}.",
+                missing=isinstance(item, Bound),
+            ) from None
+        return self._enter(cursor, positions, False) if positions else self.every(cursor, void=True)
+
+    def _enter(self, cursor: Cursor, positions: Sequence[int], void: bool) -> list[Cursor]:
+        return [
+            found
+            for i in positions
+            for found in cursor.into(self.blocks[i], BlockPosition(self.run, i), void=void)
+        ]
+
+    def _numbering(self) -> str:
+        first, last = self.numbers[0], self.numbers[-1]
+        if last - first + 1 == len(self.numbers):
+            return f"{first} to {last}" if last > first else str(first)
+        return ", ".join(map(str, self.numbers[:20])) + f", ... {last}" * (len(self.numbers) > 20)
+
+
+class Brackets:
+    def __init__(self, outline: Outline) -> None:
+        self._outline = outline
+        self._view = outline.view
+        self._family = functools.cache(self._read_family)
+
+    def members(self, cursor: Cursor) -> Members | None:
+        """What the cursor's list, family or stack holds."""
+        node = cursor.node
+        if cursor.stem is not None:
+            return self._family(node, cursor.stem)
+        stack = self._outline.stacks.at(node) if node.children else None
+        if "" in node.families and node not in self._outline.stacks.declared:
+            return self._family(node, "")
+        if stack is not None and not any(axis == stack.axis for axis, _ in cursor.cuts):
+            return Members(str(node), node, stack_blocks(node, stack))
+        return None
+
+    def apply(self, cursor: Cursor, index: Index) -> list[Cursor]:
+        node = cursor.node
+        if cursor.by_kind:
+            raise Refusal(
+                index,
+                "a kind has no numbered members",
+                "Count with @blocks[...] or a family's name, or slice arrays with .weight[...].",
+            )
+        if cursor.stem is not None and node.bare_member(cursor.stem):
+            _refuse_skipping_bare(node, cursor.stem, index)
+        if members := self.members(cursor):
+            return members.picked(cursor, index)
+        if node.leaf is not None:
+            return [self._slice(cursor, index)]
+        if self._is_lone_first(node, index):
+            return Members(str(node), node, [Block((node,))]).picked(cursor, index)
+        advice = f"If its layers are stacked for scan, add the line 'stacked {node} axis 0'."
+        if self._outline.runs.under(node):
+            advice = f"For the blocks inside it, write '{node}.@blocks{index}'. {advice}"
+        else:
+            advice += f" To slice one array, name it, as in '{node.leaves()[-1]}{index}'."
+        problem = f"'{node}' has no numbered members and does not look stacked"
+        raise Refusal(index, problem, advice, missing=True)
+
+    def _read_family(self, parent: Node, stem: str) -> Members:
+        family = parent.families[stem]
+        members = holding_parameters(family)
+        name = ".".join(filter(None, (*parent.path, stem)))
+        blocks = [Block(tuple(nodes)) for nodes in members.values()]
+        return Members(name, (parent, stem), blocks, list(members), max(family) + 1)
+
+    def _is_lone_first(self, node: Node, index: Index) -> bool:
+        """Haiku gives the only member of a family no number."""
+        numbered = self._view.leaf(node.leaves()[0]).bare_is_first and node.name == node.own
+        ambiguous = self._outline.runs.under(node) or self._view.parameters(node)[1:] == []
+        weights = (self._view.leaf(leaf) for leaf in self._view.parameters(node))
+        stacked = len({leaf.shape[:1] for leaf in weights} - {(1,)}) == 1
+        return numbered and not ambiguous and not stacked and len(index.items) == 1
+
+    def _slice(self, cursor: Cursor, index: Index) -> Cursor:
+        shape = self._view.leaf(cursor.node).shape
+        # After `blocks[i]` on a stack, the axes are those of one layer's array.
+        used = {axis for axis, _ in cursor.cuts}
+        axes = [axis for axis in range(len(shape)) if axis not in used]
+        described = f"Its shape is {tuple(shape[axis] for axis in axes)}."
+        if len(index.items) > len(axes):
+            raise Refusal(index, f"{index} has too many axes for '{cursor.node}'", described)
+        try:
+            cuts = [(a, axis_runs(i, shape[a])) for a, i in zip(axes, index.items, strict=False)]
+        except OutOfRange:
+            problem = f"{index} is out of range for '{cursor.node}'"
+            raise Refusal(index, problem, described) from None
+        void = cursor.void or not all(runs for _, runs in cuts)
+        return cursor._replace(cuts=(*cursor.cuts, *cuts), void=void)
+
+
+def refuse_slicing_twice(cursors: Sequence[Cursor], first: Index) -> None:
+    """In Python `weight[2:][:1]` slices axis 0 twice, where we would go on to axis 1."""
+    array = next((cursor.node for cursor in cursors if cursor.node.leaf is not None), None)
+    if array is not None and any(isinstance(item, Slice) for item in first.items):
+        raise Refusal(
+            first,
+            f"a slice of the array '{array}' cannot be followed by more brackets",
+            "Write one pair of brackets, with a comma between the axes, as in [2:4, :8].",
+        )
+
+
+def _refuse_skipping_bare(parent: Node, stem: str, index: Index) -> None:
+    """`dense[:2]` means `dense` and `dense_1` to a Keras user, and only `dense_1` to others."""
+    item = index.items[0]
+    start = item.start if isinstance(item, Slice) else item
+    if start in (None, Bound(0)):
+        name = parent.children[stem]
+        raise Refusal(
+            index,
+            f"'{name}' has no number, so it is unclear whether {index} counts it",
+            f"Write '{name}' for that layer and '{name}[1:]' for the numbered ones, or pass "
+            "backend='haiku' if the bare name is always number 0.",
+        )

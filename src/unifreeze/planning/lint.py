@@ -1,0 +1,69 @@
+"""Warnings about specs that are valid, but seldom mean what their author meant."""
+
+import difflib
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+from unifreeze.planning.cursor import NoMatch, Refusal
+from unifreeze.planning.roles import BUILT_IN
+from unifreeze.planning.select import Matcher
+from unifreeze.spec.rules import Rules
+from unifreeze.spec.syntax import TRAIN, Bound, Deep, Index, Name, Selector, Slice
+
+_LOOKS_ABSOLUTE = 1e-3
+
+
+def in_text(rules: Rules) -> Iterator[str]:
+    """What shows without a model."""
+    if rules.entries > 1 and all(r.label == TRAIN for r in rules.rules):
+        yield (
+            "what a dict spec does not mention trains, so this one trains everything. Add "
+            "'**': 'frozen' to train only what it names."
+        )
+    mentions = Counter(re.findall(r"@([\w-]+)", str(rules)) if rules.definitions else ())
+    for name in rules.definitions:
+        unused = mentions[name] == 1 and name not in BUILT_IN
+        if unused and (close := difflib.get_close_matches(name[:64], BUILT_IN, 1, 0.85)):
+            yield f"@{name} is defined and never used. Did you mean to correct @{close[0]}?"
+    for rule in rules.rules:
+        if rule.lr <= _LOOKS_ABSOLUTE:
+            yield (
+                f"in '{rule}', 'lr' multiplies the optimizer's learning rate; it does not set it. "
+                "To set one, write 'as NAME' and give that group an optimizer of its own."
+            )
+        for selector in (*rule.selection.selectors, *rule.selection.excepted):
+            items = (i for step in selector.steps if isinstance(step, Index) for i in step.items)
+            if any(map(_runs_backwards, items)):
+                yield (
+                    f"'{selector}' selects nothing, because its slice stops before it starts. "
+                    "The last two are [-2:]."
+                )
+
+
+def _runs_backwards(item: Bound | Slice) -> bool:
+    if isinstance(item, Bound) or item.start is None or item.stop is None or item.step < 0:
+        return False
+    start, stop = item.start, item.stop
+    if start.from_end != stop.from_end:
+        return stop == Bound(0) and start.count > 0
+    return start.count < stop.count if start.from_end else start.count > stop.count
+
+
+def shallow_star(matcher: Matcher, selector: Selector, matched: int) -> Iterator[str]:
+    """In a shell or `fnmatch`, the star of `*.bias` and `*norm*` reaches any depth."""
+    first, *rest = steps = selector.steps
+    if not (matched and isinstance(first, Name) and first.is_glob and first.text[0] == "*"):
+        return
+    if not all(isinstance(step, Name) for step in steps) or (first.text == "*" and not rest):
+        return
+    deep = Selector((Deep(), *(rest if first.text == "*" else steps)))
+    try:
+        everywhere = len(matcher.leaves(deep))
+    except (NoMatch, Refusal):
+        return
+    if everywhere > matched:
+        yield (
+            f"'*' stays within one segment, so '{selector}' matches {matched} of the {everywhere} "
+            f"leaves that '{deep}' would. Write that for any depth, or name the layers you mean."
+        )

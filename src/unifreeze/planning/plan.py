@@ -1,0 +1,207 @@
+"""The plan: a spec compiled for one model."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax.numpy as jnp
+
+from unifreeze.backends.flat import FlatModel, flatten
+from unifreeze.errors import MismatchError, SpecError, warn
+from unifreeze.planning.declared import declared_outline
+from unifreeze.planning.resolve import Pieces, resolve, treatment
+from unifreeze.planning.rule_matches import RuleMatches
+from unifreeze.planning.shards import inside_shard_map, is_shard, on_shard, refuse_cuts_of_shards
+from unifreeze.regions.grid import union
+from unifreeze.regions.region import Region
+from unifreeze.spec.rules import Rules, parse
+from unifreeze.spec.syntax import FROZEN
+from unifreeze.view.leaf import Leaf, LeafType, dotted
+from unifreeze.view.outline import Outline
+from unifreeze.view.view import View
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """A spec compiled for one model. Pass it wherever a spec goes.
+
+    It holds no arrays and is hashable, so it can be a static argument of `jax.jit`. Only `groups`
+    and `at` are public.
+    """
+
+    view: View
+    rules: Rules
+    pieces: tuple[Pieces, ...]
+    """For each leaf of the view. State and fixed leaves have none."""
+
+    @functools.cached_property
+    def groups(self) -> tuple[str, ...]:
+        """The names of the groups that train, including any that an empty slice left empty."""
+        labels = (self.rules.default, *(rule.label for rule in self.rules.rules))
+        return tuple(label for label in dict.fromkeys(labels) if label != FROZEN)
+
+    def at(self, step: int) -> "Plan":
+        """The plan of `spec.at(step)`."""
+        rules = self.rules.at(step)
+        shift, reached = len(rules.rules) - len(self.rules.rules), int(step)
+
+        def in_force(pieces: Pieces) -> Pieces:
+            return tuple(
+                piece._replace(
+                    label=piece.label if piece.start <= reached else FROZEN,
+                    rate=piece.rate if piece.start <= reached else 1.0,
+                    start=0,
+                    rule=None if piece.rule is None else piece.rule + shift,
+                )
+                for piece in pieces
+            )
+
+        return Plan(self.view, rules, tuple(map(in_force, self.pieces)))
+
+    @functools.cached_property
+    def trained(self) -> tuple[Region | None, ...]:
+        """For each leaf, the elements that train at some stage."""
+        found = ([p.region for p in pieces if p.label != FROZEN] for pieces in self.pieces)
+        return tuple(union(regions) if regions else None for regions in found)
+
+    @functools.cached_property
+    def outline(self) -> Outline:
+        return declared_outline(self.view, self.rules)
+
+    def __hash__(self) -> int:
+        return hash(self.view)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"view": self.view, "rules": self.rules, "pieces": self.pieces}
+
+    def __repr__(self) -> str:
+        return f"<Plan {str(self.rules)!r} for {len(self.view.leaves)} leaves>"
+
+
+SpecLike = str | Sequence[str] | Mapping[str, str] | Rules | Plan
+
+
+def parsed(spec: SpecLike) -> Rules | Plan:
+    """`spec`, checked as far as it can be without a model."""
+    return spec if isinstance(spec, Plan) else parse(spec)
+
+
+def plan(params: Any, spec: SpecLike, *, backend: str | None = None) -> Plan:
+    """Compile `spec` for a model. Only shapes are read, so `jax.eval_shape` output will do."""
+    return bind(params, spec, backend)[1]
+
+
+def bind(params: Any, spec: SpecLike, backend: str | None = None) -> tuple[FlatModel, Plan]:
+    """The model flattened, and the plan whose leaves are exactly those, in that order."""
+    flat = flatten(params, backend)
+    if isinstance(spec, Plan):
+        return flat, _fit(spec, flat.view, inside_shard_map())
+    rules = parse(spec)
+    compiled, notes = _compile(flat.view, rules)
+    if inside_shard_map():
+        refuse_cuts_of_shards(flat.view, flat.values, rules)
+    for note in (*notes, *_shared_arrays(flat, compiled)):
+        warn(note)
+    return flat, compiled
+
+
+@functools.lru_cache(maxsize=16)
+def _compile(view: View, rules: Rules) -> tuple[Plan, tuple[str, ...]]:
+    if not any(leaf.can_train for leaf in view.leaves):
+        kinds = sorted({str(leaf.dtype or "not an array") for leaf in view.leaves})
+        raise SpecError(
+            f"the model has no floating-point parameters ({len(view.leaves)} leaves: "
+            f"{', '.join(kinds) or 'none'}). Pass the parameters first and the spec second; for a "
+            "container that is no pytree, see register_backend."
+        )
+    matches = RuleMatches(view, rules)
+    named = {view.leaf(node).address[: view.leaf(node).collection] for node in matches.named}
+    extras = (x.address[: x.collection] for x in view.leaves if x.type is LeafType.EXTRA)
+    notes = matches.notes + [
+        f"'{name}' is beside 'params' and no rule names it, so it stays fixed. "
+        f"Write 'train {name}' to train it, or 'freeze {name}' to say that this is meant."
+        for extra in dict.fromkeys(extras)
+        if extra not in named and (name := dotted(extra))
+    ]
+    compiled = Plan(view, rules, resolve(matches, rules))
+    return compiled, (*notes, *_frozen_by_waiting(compiled))
+
+
+def _frozen_by_waiting(compiled: Plan) -> list[str]:
+    """`Rules.at` turns a waiting rule into `freeze`, which also reaches siblings of `params`."""
+    view, rules = compiled.view, compiled.rules
+    extras = [i for i, x in enumerate(view.leaves) if x.type is LeafType.EXTRA]
+    for step in sorted({rule.start - 1 for rule in rules.rules if rule.start and extras}):
+        now = rules.at(step)
+        meant, found = compiled.at(step).pieces, resolve(RuleMatches(view, now), now)
+        if lost := [i for i in extras if treatment(meant[i]) != treatment(found[i])]:
+            return [
+                f"'{view.path(lost[0])}' trains at step {step}, but spec.at({step}) freezes it, "
+                "because a 'from' rule that comes later matches it too. Put the rule that names "
+                "it last."
+            ]
+    return []
+
+
+def _shared_arrays(flat: FlatModel, compiled: Plan) -> list[str]:
+    first: dict[int, int] = {}
+    notes = []
+    for i, (value, pieces) in enumerate(zip(flat.values, compiled.pieces, strict=True)):
+        # Numbers and bare shapes may be one object by chance.
+        if pieces and hasattr(value, "ravel") and (other := first.setdefault(id(value), i)) != i:
+            if compiled.pieces[other] == pieces or len(notes) >= 5:
+                continue
+            if treatment(compiled.pieces[other]) != treatment(pieces):
+                notes.append(
+                    f"'{compiled.view.path(other)}' and '{compiled.view.path(i)}' are one array "
+                    "object, but JAX sees two parameters and the spec treats them differently, so "
+                    "they will drift apart. If they are meant to be tied, store the array once."
+                )
+    return notes
+
+
+@functools.lru_cache(maxsize=16)
+def _fit(made: Plan, view: View, shards: bool) -> Plan:
+    """`made` for another tree of the same model: its gradients, say, or a filtered copy.
+
+    Such trees differ in their boxes, their dtypes and the leaves that cannot train.
+    """
+    if view == made.view:
+        return made
+    leaves, pieces = [], []
+    for leaf in view.leaves:
+        i = made.view.index.get(leaf.address)
+        known = leaf if i is None else made.view.leaves[i]
+        if i is None and leaf.can_train:
+            raise _differs(dotted(leaf.address), "it is in this tree, and not in the plan")
+        own = () if i is None else made.pieces[i]
+        if shards and is_shard(leaf.shape, known.shape):
+            own = on_shard(own, leaf.shape, made.view.path(made.view.index[leaf.address]))
+            known = known._replace(shape=leaf.shape)
+        if known.can_train and not _interchangeable(known, leaf):
+            difference = f"the plan has {_describe(known)}, and this tree {_describe(leaf)}"
+            raise _differs(made.view.path(made.view.index[leaf.address]), difference)
+        leaves.append(known._replace(dtype=leaf.dtype, shape=leaf.shape))
+        pieces.append(own)
+    for i, leaf in enumerate(made.view.leaves):
+        needed = leaf.type is LeafType.PARAMETER or made.trained[i] is not None
+        if needed and leaf.address not in view.index:
+            raise _differs(made.view.path(i), "it is in the plan, and not in this tree")
+    return replace(made, view=View(tuple(leaves)), pieces=tuple(pieces))
+
+
+def _interchangeable(known: Leaf, leaf: Leaf) -> bool:
+    floating = leaf.dtype is not None and jnp.issubdtype(leaf.dtype, jnp.inexact)
+    return floating and known.shape == leaf.shape
+
+
+def _describe(leaf: Leaf) -> str:
+    return "no array" if leaf.dtype is None else f"{leaf.dtype}{list(leaf.shape)}"
+
+
+def _differs(path: str, how: str) -> MismatchError:
+    return MismatchError(
+        f"the tree differs from the one the plan was made for, first at '{path}': {how}. "
+        "Build the plan or optimizer from the same tree that you pass to it."
+    )

@@ -1,0 +1,192 @@
+"""What each rule claims: leaves and slices, at which rate."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from unifreeze.errors import SpecError
+from unifreeze.planning import lint
+from unifreeze.planning.cursor import BlockPosition, Cursor, Cuts
+from unifreeze.planning.declared import declared_outline
+from unifreeze.planning.match_errors import MatchErrors
+from unifreeze.planning.select import Matcher
+from unifreeze.spec.rules import Rules
+from unifreeze.spec.syntax import EVERYTHING, FROZEN, Definition, Name, Role, Rule, Selector
+from unifreeze.view.blocks import competing
+from unifreeze.view.leaf import LeafType
+from unifreeze.view.node import Node
+from unifreeze.view.view import View
+
+_MOST_NOTES = 20
+
+
+class RuleMatch(NamedTuple):
+    rule: int
+    rate: float
+    cuts: Cuts
+    excepted: tuple[Cuts, ...]
+
+
+class RuleMatches:
+    """Matches every selector of a spec. Raises one error for all those that fail."""
+
+    def __init__(self, view: View, rules: Rules) -> None:
+        self.outline = declared_outline(view, rules)
+        self.on: dict[Node, list[RuleMatch]] = defaultdict(list)
+        """The claims on each leaf, in the order of the rules."""
+        self.spared: set[Node] = set()
+        """Leaves that a rule would have taken but for its `except`."""
+        self.named: set[Node] = set()
+        """Leaves in siblings of `params` that a selector names."""
+        self.notes = list(lint.in_text(rules))
+        self._taken: dict[int, list[Node]] = {}
+        self._view = view
+        self._entries = rules.entries
+        self._errors = MatchErrors(Matcher(self.outline, rules.definitions))
+        for statement in rules.statements:
+            if isinstance(statement, Definition):
+                self._errors.leaves(Selector((Role(statement.name, span=statement.span),)))
+        for i, rule in enumerate(rules.rules):
+            self._add(i, rule, implicit=i == 0 and rules.entries > 0)
+        self._errors.raise_any()
+        self.notes += self._overruled(rules.rules)
+        del self.notes[_MOST_NOTES:]
+
+    def _add(self, i: int, rule: Rule, implicit: bool) -> None:
+        hits = [
+            hit
+            for selector in _excusing_bias(rule.selection.selectors)
+            for hit in self._hits(selector, trains=rule.label != FROZEN and not implicit)
+            if rule.label == FROZEN or self._can_train(hit)
+        ]
+        excepted = self._excepted(rule, hits)
+        hits = [hit for hit in hits if not hit.void]
+        if rule.decay is not None and hits and not any(hit.place for hit in hits):
+            hits = list(self._placed(hits, rule))
+        self.spared.update(hit.node for hit in hits if hit.node in excepted)
+        selected = bool(hits)
+        hits = [
+            hit
+            for hit in hits
+            if hit.node not in excepted
+            or not any(set(cuts) <= set(hit.cuts) for cuts in excepted[hit.node])
+        ]
+        if selected and not hits and rule.selection.selectors != EVERYTHING.selectors:
+            self.notes.append(f"'{rule}' does nothing: its 'except' takes away all it selects.")
+        self._taken[i] = [hit.node for hit in hits]
+        last: dict[object, int] = {}
+        for run, position in filter(None, (hit.place for hit in hits)):
+            last[run] = max(position, last.get(run, 0))
+        # Where a leaf is hit both in a block and otherwise, the block's rate should come last.
+        for hit in sorted(hits, key=lambda hit: hit.place is not None):
+            rate = rule.lr
+            if rule.decay is not None and hit.place is not None:
+                rate *= _power(rule.decay, last[hit.place.run] - hit.place.position)
+            match = RuleMatch(i, rate, hit.cuts, tuple(excepted.get(hit.node, ())))
+            if not (match.cuts or match.excepted or i < self._entries):
+                self.on[hit.node].clear()
+            self.on[hit.node].append(match)
+
+    def _overruled(self, rules: tuple[Rule, ...]) -> Iterator[str]:
+        """Rules written for a language in which the first or the narrowest match wins."""
+        standing = {match.rule for matches in self.on.values() for match in matches}
+        for i, nodes in self._taken.items():
+            rule = rules[i]
+            if i in standing or rule.selection == EVERYTHING:
+                continue
+            winners = (rules[j] for j in sorted({self.on[node][0].rule for node in nodes}))
+            other = next((w for w in winners if replace(w, selection=rule.selection) != rule), None)
+            if other is not None:
+                yield (
+                    f"'{rule}' does nothing: the last rule that matches wins, and '{other}' comes "
+                    "after it. Put the general rule first and the exception last."
+                )
+
+    def _hits(self, selector: Selector, trains: bool) -> list[Cursor]:
+        hits = self._errors.leaves(selector)
+        self.notes += lint.shallow_star(self._errors.matcher, selector, len(hits))
+        self.named.update(hit.node for hit in hits if hit.named)
+        if trains and hits and not any(map(self._can_train, hits)):
+            leaf = self._view.leaf(hits[0].node)
+            reason = {
+                LeafType.STATE: "is state",
+                LeafType.FIXED: f"has dtype {leaf.dtype}",
+                LeafType.SETTING: "is not an array of numbers",
+                LeafType.EXTRA: "is beside 'params', so a selector must start with its name",
+            }[leaf.type]
+            problem = f"'{selector}' matches only leaves that cannot train"
+            self._errors.add(problem, selector.span, f"'{hits[0].node}' {reason}.")
+        return [hit for hit in hits if self._view.leaf(hit.node).can_train]
+
+    def _can_train(self, hit: Cursor) -> bool:
+        leaf_type = self._view.leaf(hit.node).type
+        return leaf_type is LeafType.PARAMETER or (leaf_type is LeafType.EXTRA and hit.named)
+
+    def _excepted(self, rule: Rule, hits: list[Cursor]) -> dict[Node, list[Cuts]]:
+        excepted: dict[Node, list[Cuts]] = defaultdict(list)
+        selected = {hit.node for hit in hits}
+        for selector in rule.selection.excepted:
+            found = self._hits(_optional_bias(selector), trains=False)
+            for hit in found:
+                if not hit.void:
+                    excepted[hit.node].append(hit.cuts)
+            is_path = all(isinstance(step, Name) for step in selector.steps)
+            if is_path and found and selected and selected.isdisjoint(hit.node for hit in found):
+                self.notes.append(
+                    f"in '{rule}', '{selector}' takes nothing away: like every selector it starts "
+                    f"from the top of the model. For that name at any depth, write '**.{selector}'."
+                )
+        return excepted
+
+    def _placed(self, hits: list[Cursor], rule: Rule) -> Iterator[Cursor]:
+        """Give hits their places in the main run, for a rule that does not count blocks itself."""
+        lineages = zip(*(hit.node.lineage() for hit in hits), strict=False)
+        scope = [level[0] for level in lineages if len(set(level)) == 1][-1]
+        selected = {hit.node for hit in hits}
+        runs = competing(
+            [
+                run
+                for run in self.outline.runs.under(scope)
+                if any(selected.intersection(n.leaves()) for b in run.blocks for n in b.nodes)
+            ]
+        )
+        if len(runs) != 1:
+            problem = f"'decay' finds {'several runs of' if runs else 'no'} blocks in this rule"
+            advice = "Select the blocks with brackets, as in 'train @blocks[:] decay 0.8'."
+            self._errors.add(problem, rule.selection.selectors[0].span, advice)
+            return
+        blocks = defaultdict(list)
+        for position, block in enumerate(runs[0].blocks):
+            for leaf in {leaf for node in block.nodes for leaf in node.leaves()}:
+                blocks[leaf].append((block._replace(nodes=(leaf,)), BlockPosition(None, position)))
+        for hit in hits:
+            if hit.node not in blocks:
+                yield hit
+            for block, place in blocks.get(hit.node, ()):
+                if _reaches(hit.cuts, block.layer):
+                    yield from hit.into(block, place)
+
+
+def _optional_bias(selector: Selector) -> Selector:
+    return replace(selector, optional=True) if selector.steps == (Role("bias"),) else selector
+
+
+def _excusing_bias(selectors: tuple[Selector, ...]) -> tuple[Selector, ...]:
+    """Many models have no biases, so beside another selector `@bias` may match nothing."""
+    return tuple(map(_optional_bias, selectors)) if len(set(selectors)) > 1 else selectors
+
+
+def _reaches(cuts: Cuts, layer: tuple[int, int] | None) -> bool:
+    return layer is None or all(
+        any(start <= layer[1] < stop for start, stop in runs)
+        for axis, runs in cuts
+        if axis == layer[0]
+    )
+
+
+def _power(factor: float, distance: int) -> float:
+    try:
+        return factor**distance
+    except OverflowError:
+        raise SpecError(f"decay {factor} overflows at a distance of {distance} blocks") from None

@@ -1,0 +1,267 @@
+"""Matching selectors against a view."""
+
+import difflib
+import re
+from collections.abc import Mapping, Sequence
+
+from unifreeze.planning import roles
+from unifreeze.planning.brackets import Brackets, Members, refuse_slicing_twice
+from unifreeze.planning.cursor import (
+    Cursor,
+    NoMatch,
+    Refusal,
+    any_of,
+    descendants,
+    narrow,
+    outermost,
+    unique,
+)
+from unifreeze.planning.names import answers, matches_glob
+from unifreeze.spec.selectors import MAX_DEPTH
+from unifreeze.spec.syntax import (
+    Choice,
+    Deep,
+    Index,
+    Name,
+    Regex,
+    Role,
+    Selection,
+    Selector,
+    Step,
+)
+from unifreeze.view.blocks import Block
+from unifreeze.view.node import number
+from unifreeze.view.outline import Outline
+
+
+class Matcher:
+    """Steps work on sets of cursors, so no pattern costs more than its length times the tree."""
+
+    def __init__(self, outline: Outline, definitions: Mapping[str, Selection]) -> None:
+        self.outline = outline
+        self._view = outline.view
+        self._brackets = Brackets(outline)
+        self._definitions = definitions
+        self._defined: dict[str, list[Cursor]] = {}
+        self._defining: list[str] = []
+
+    def leaves(self, selector: Selector) -> list[Cursor]:
+        """A cursor on each leaf that `selector` matches. Raises `NoMatch` or `Refusal`."""
+        found = (c.to(leaf) for c in self.nodes(selector) for leaf in c.node.leaves())
+        return unique(found)
+
+    def nodes(self, selector: Selector) -> list[Cursor]:
+        """A cursor on each subtree that `selector` matches."""
+        steps = list(selector.steps)
+        while len(steps) > 1 and isinstance(steps[-1], Deep):
+            steps.pop()
+        if steps == [Deep()]:
+            return [Cursor(self._view.root)]
+        return self._expand(self._from_roots(steps, selector.optional), steps[-1])
+
+    def _from_roots(self, steps: Sequence[Step], optional: bool) -> list[Cursor]:
+        failures: list[NoMatch | Refusal] = []
+        for root in self._view.roots:
+            try:
+                return self._follow([Cursor(root)], steps, indexed=False)
+            except (NoMatch, Refusal) as failure:
+                if isinstance(failure, Refusal) and not failure.missing:
+                    raise
+                failures.append(failure)
+                if isinstance(steps[0], (Deep, Role)):
+                    break
+        if optional:
+            return []
+        # Report the try that got furthest, and of those the one that left out the most.
+        raise max(reversed(failures), key=lambda f: f.step.span.start if f.step.span else 0)
+
+    def _follow(self, cursors: list[Cursor], steps: Sequence[Step], indexed: bool) -> list[Cursor]:
+        """`indexed` says that brackets come after the last of `steps`."""
+        wild, i = False, 0
+        while i < len(steps):
+            step = steps[i]
+            after = steps[i + 1] if i + 1 < len(steps) else None
+            before_index = indexed if after is None else isinstance(after, Index)
+            if not isinstance(step, Index):
+                cursors = self._expand(cursors, steps[max(i - 1, 0)])
+            elif before_index:
+                refuse_slicing_twice(cursors, step)
+            if isinstance(step, Role) and self._is_run(step, after):
+                index = after if isinstance(after, Index) else None
+                found, i = self._run(cursors, step, index), i + (index is not None)
+            else:
+                found = self._step(cursors, step, before_index, wild)
+            if not found:
+                raise NoMatch(step, [cursor.node for cursor in cursors])
+            cursors = unique(found)
+            wild = isinstance(step, Name) and step.is_glob
+            i += 1
+        return cursors
+
+    def _step(self, cursors: list[Cursor], step: Step, indexed: bool, wild: bool) -> list[Cursor]:
+        match step:
+            case Name():
+                return [found for c in cursors for found in self._name(c, step, indexed)]
+            case Deep():
+                return descendants(cursors)
+            case Choice():
+                return any_of(step.options, lambda steps: self._follow(cursors, steps, indexed))
+            case Index() if wild:
+                return any_of(cursors, lambda cursor: self._brackets.apply(cursor, step))
+            case Index():
+                # A `**` also finds the state that mirrors the model, which has fewer members.
+                cursors = [cursor for cursor in cursors if cursor.node.arrays] or cursors
+                return [found for c in cursors for found in self._brackets.apply(c, step)]
+            case Regex():
+                return [found for c in cursors for found in self._regex(c, step)]
+            case Role():
+                return self._role(outermost(cursors), step)
+
+    def _name(self, cursor: Cursor, name: Name, indexed: bool) -> list[Cursor]:
+        node = cursor.node
+        if cursor.by_kind:
+            return [cursor.to(node)] if answers(node, name) else []
+        if name.is_glob:
+            return self._glob(cursor, name, indexed)
+        child = node.child(name.text)
+        as_child = [] if child is None else [cursor.to(child, naming=True)]
+        if not name.text or name.text not in node.families or (name.exact and not indexed):
+            return as_child
+        is_member = child is not None and child.name == f"{name.text}_0"
+        if child is None or is_member or (indexed and not self._has_members(as_child[0])):
+            return [cursor._replace(stem=name.text)]
+        return as_child
+
+    def _glob(self, cursor: Cursor, name: Name, indexed: bool) -> list[Cursor]:
+        naming = name.text != "*"
+        found = []
+        for child in cursor.node.children.values():
+            stem, _ = (indexed and number(child.name)) or ("", 0)
+            onto = cursor.to(child, naming=naming)
+            matches = answers(child, name)
+            if stem and matches_glob(name.text, stem) and not (matches and self._has_members(onto)):
+                found.append(cursor._replace(stem=stem))
+            elif matches:
+                found.append(onto)
+        return found
+
+    def _has_members(self, cursor: Cursor) -> bool:
+        return "" in cursor.node.families or cursor.node in self.outline.stacks.declared
+
+    def _regex(self, cursor: Cursor, regex: Regex) -> list[Cursor]:
+        pattern, skip = re.compile(regex.pattern), len(cursor.node.path)
+        spelt = regex.pattern.lstrip("^").replace("\\", "")
+        words = set(re.findall(r"(?<![\w\\])\w+", regex.pattern))
+        found = []
+        for node in cursor.node.leaves():
+            path = node.path[skip:]
+            # `.*(kernel|bias)` would otherwise match the biases alone.
+            if path and node.own in words and node.name not in words:
+                path = (*path[:-1], node.own)
+            if pattern.fullmatch(".".join(path)):
+                collection = ".".join(path[: self._view.leaf(node).collection - skip])
+                found.append(cursor.to(node)._replace(named=spelt.startswith(collection)))
+        return found
+
+    def _expand(self, cursors: list[Cursor], step: Step) -> list[Cursor]:
+        """Replace each cursor that means a family by its members."""
+        expanded = []
+        for cursor in cursors:
+            if cursor.stem is None:
+                expanded.append(cursor)
+                continue
+            if (stem := cursor.stem) in cursor.node.children:
+                raise Refusal(
+                    step,
+                    f"'{stem}' is both a family and its first member",
+                    f"Write '{stem}[:]' for all of them, or '{stem}[0]' for the first.",
+                )
+            expanded += [cursor.to(n, naming=True) for ns in cursor.family.values() for n in ns]
+        return expanded
+
+    def _is_defined(self, role: Role) -> bool:
+        """Inside its own definition, a role has its built-in meaning."""
+        return role.name in self._definitions and self._defining[-1:] != [role.name]
+
+    def _is_run(self, role: Role, after: Step | None) -> bool:
+        return role.name == "blocks" or (self._is_defined(role) and isinstance(after, Index))
+
+    def _run(self, cursors: list[Cursor], role: Role, index: Index | None) -> list[Cursor]:
+        def within(cursor: Cursor) -> list[Cursor]:
+            if self._is_defined(role):
+                members = self._defined_members(cursor, role)
+            else:
+                members = roles.blocks(self.outline, cursor.node, role)
+            return members.every(cursor) if index is None else members.picked(cursor, index)
+
+        return any_of(outermost(cursors), within)
+
+    def _role(self, cursors: list[Cursor], role: Role) -> list[Cursor]:
+        if self._is_defined(role):
+            defined = self._expand(self._definition(role), role)
+            return [found for cursor in cursors for found in narrow(defined, cursor)]
+        if role.name in roles.KINDS:
+            return [found for c in cursors for found in roles.of_kind(self.outline, c, role)]
+        if role.name == "head":
+            return any_of(cursors, lambda c: [c.to(roles.head(self.outline, c.node, role))])
+        known = sorted({*roles.BUILT_IN, *self._definitions} - {role.name})
+        close = "".join(
+            f" Did you mean @{n}?" for n in difflib.get_close_matches(role.name, known, 1)
+        )
+        advice = f"There are: {', '.join('@' + name for name in known[:30])}.{close}"
+        raise Refusal(role, f"there is no role {role}", advice)
+
+    def _definition(self, role: Role) -> list[Cursor]:
+        if role.name in self._defining or len(self._defining) >= MAX_DEPTH:
+            chain = " -> ".join(f"@{name}" for name in (*self._defining[-6:], role.name))
+            advice = f"Roles may use each other {MAX_DEPTH} deep, and not in a circle: {chain}."
+            raise Refusal(role, f"{role} cannot be worked out", advice)
+        if role.name not in self._defined:
+            self._defining.append(role.name)
+            try:
+                self._defined[role.name] = self._evaluate(self._definitions[role.name], role)
+            finally:
+                self._defining.pop()
+        return self._defined[role.name]
+
+    def _evaluate(self, selection: Selection, role: Role) -> list[Cursor]:
+        found: list[Cursor] = []
+        excepted: list[Cursor] = []
+        for i, selector in enumerate((*selection.selectors, *selection.excepted)):
+            try:
+                if i < len(selection.selectors):
+                    found += self._from_roots(selector.steps, selector.optional)
+                else:
+                    excepted += (cursor for cursor in self.leaves(selector) if not cursor.void)
+            except NoMatch as failure:
+                failure.selector = failure.selector or selector
+                raise
+        found = unique(found)
+        if not selection.excepted:
+            return found
+        if any(cursor.cuts for cursor in excepted) or role.name == "blocks":
+            advice = "List what it holds, or put the 'except' in the rule that uses it."
+            raise Refusal(role, f"the definition of {role} cannot except blocks or slices", advice)
+        gone = {cursor.node for cursor in excepted}
+        return [
+            cursor.to(leaf)._replace(by_kind=True, void=cursor.void or leaf in gone)
+            for cursor in self._expand(found, role)
+            for leaf in cursor.node.leaves()
+        ]
+
+    def _defined_members(self, scope: Cursor, role: Role) -> Members:
+        """A defined role as a run: its matches in order, with lists and stacks opened."""
+        blocks: dict[object, Block] = {}
+        for cursor in self._definition(role):
+            members = None if cursor.place else self._brackets.members(cursor)
+            for found in narrow(members.every(cursor) if members else [cursor], scope):
+                if found.void:
+                    continue
+                layer = next(((axis, runs[0][0]) for axis, runs in found.cuts), None)
+                key = found.place or found.node
+                if found.node.leaf is not None and (found.by_kind or (layer and not found.place)):
+                    raise Refusal(role, f"{role} has no blocks to count", "It is made of arrays.")
+                blocks[key] = Block((*blocks.get(key, Block(())).nodes, found.node), layer)
+        if not blocks:
+            raise NoMatch(role, [scope.node])
+        return Members(str(role), role.name, list(blocks.values()))

@@ -1,0 +1,120 @@
+"""The summary: what trains, as text for a log and a table for a notebook."""
+
+import html
+from typing import Any
+
+from unifreeze.errors import printable
+from unifreeze.planning.plan import Plan, SpecLike, bind
+from unifreeze.planning.rows import Row, other_rows, parameter_rows
+from unifreeze.view.leaf import Leaf
+
+_HEADER = ("path", "group", "kind", "size", "rule")
+_SIZE = _HEADER.index("size")
+
+
+class Summary:
+    """What `summary` returns. Print it, or leave it as the last line of a notebook cell.
+
+    Attributes:
+        trainable: How many floating-point parameter elements train, at any stage.
+        frozen: How many never do. State and fixed leaves count as neither.
+        trainable_bytes: The storage of the former.
+        frozen_bytes: The storage of the latter.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self.trainable = self.frozen = self.trainable_bytes = self.frozen_bytes = 0
+        self._other_bytes = self._saved_bytes = 0
+        for leaf, region in zip(plan.view.leaves, plan.trained, strict=True):
+            if not leaf.can_train:
+                self._other_bytes += leaf.size * _itemsize(leaf)
+                continue
+            live = 0 if region is None else region.size
+            self.trainable += live
+            self.frozen += leaf.size - live
+            self.trainable_bytes += live * _itemsize(leaf)
+            self.frozen_bytes += (leaf.size - live) * _itemsize(leaf)
+            self._saved_bytes += (leaf.size - live) * max(0, 4 - _itemsize(leaf))
+
+    def __str__(self) -> str:
+        table = [_HEADER, *self._cells()]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = [
+            "  ".join(
+                cell.rjust(width) if i == _SIZE else cell.ljust(width)
+                for i, (cell, width) in enumerate(zip(row, widths, strict=True))
+            ).rstrip()
+            for row in table
+        ]
+        return "\n".join([*lines, "", *self._totals()])
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        def line(tag: str, cells: tuple[str, ...]) -> str:
+            return "".join(
+                f'<{tag} style="text-align:{"right" if i == _SIZE else "left"}">'
+                f"<code>{html.escape(cell)}</code></{tag}>"
+                for i, cell in enumerate(cells)
+            )
+
+        body = "".join(f"<tr>{line('td', cells)}</tr>" for cells in self._cells())
+        totals = html.escape("\n".join(self._totals()))
+        head = f"<thead><tr>{line('th', _HEADER)}</tr></thead>"
+        return f"<table>{head}<tbody>{body}</tbody></table><pre>{totals}</pre>"
+
+    def _cells(self) -> list[tuple[str, ...]]:
+        rules = self._plan.rules.rules
+        texts = {None: "(default)"} | {i: _shortened(str(rule)) for i, rule in enumerate(rules)}
+        rows = [(row, texts[row.rule] * bool(row.rates)) for row in parameter_rows(self._plan)]
+        rows += [(row, "") for row in other_rows(self._plan)]
+        return [
+            tuple(map(printable, (row.path, _group(row), row.kind, f"{row.size:,}", rule)))
+            for row, rule in rows
+        ]
+
+    def _totals(self) -> list[str]:
+        total = max(1, self.trainable + self.frozen)
+        width = len(f"{total:,}")
+        lines = [
+            f"{name:<9}  {count:>{width},}  {count / total:6.1%}  {_bytes(stored)}"
+            for name, count, stored in (
+                ("trainable", self.trainable, self.trainable_bytes),
+                ("frozen", self.frozen, self.frozen_bytes),
+            )
+        ]
+        if self._saved_bytes:
+            lines[1] += f" ({_bytes(self._saved_bytes)} saved against float32)"
+        if self._other_bytes:
+            lines.append(f"state and fixed leaves: {_bytes(self._other_bytes)}")
+        return lines
+
+
+def summary(params: Any, spec: SpecLike, *, backend: str | None = None) -> Summary:
+    """A table of each layer's group, kind, size and deciding rule, with repeats folded."""
+    return Summary(bind(params, spec, backend)[1])
+
+
+def _group(row: Row) -> str:
+    text = row.group
+    if row.rates - {1.0}:
+        low, high = min(row.rates), max(row.rates)
+        text += f" x{low:.3g}" + f"..{high:.3g}" * (high != low)
+    return text + f" from {row.start}" * (row.start > 0)
+
+
+def _itemsize(leaf: Leaf) -> int:
+    return 0 if leaf.dtype is None else leaf.dtype.itemsize
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def _bytes(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.95:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:,.1f} TB"

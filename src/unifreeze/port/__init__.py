@@ -1,1 +1,0 @@
-"""A spec from one model to another, and from other tools' freeze settings."""

@@ -1,0 +1,1 @@
+"""A spec for one model, said for the same architecture in another framework."""

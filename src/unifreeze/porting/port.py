@@ -1,0 +1,215 @@
+"""A spec for one model, said for the same architecture in another framework."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from unifreeze.backends.flat import flatten
+from unifreeze.backends.layouts import WeightLayout, forms
+from unifreeze.errors import SpecError, warn
+from unifreeze.importers.spec import Spec
+from unifreeze.planning.plan import SpecLike, bind
+from unifreeze.planning.resolve import Piece, Pieces, treatment
+from unifreeze.planning.rule_matches import RuleMatches
+from unifreeze.porting.arrays import LayerArray, arrays
+from unifreeze.porting.heuristics import is_buffer
+from unifreeze.porting.match import FUSED_ADVICE, Pool, listed, pair
+from unifreeze.porting.renames import in_common_terms
+from unifreeze.porting.slices import moved, within
+from unifreeze.regions.region import Box, Region
+from unifreeze.spec.rules import Rules
+from unifreeze.spec.syntax import FROZEN, TRAIN, Rule, Stacked, Statement
+from unifreeze.spec_writer.writer import effect, same_effect, write_spec
+from unifreeze.view.outline import Outline
+from unifreeze.view.view import View
+from unifreeze.weights.rename import Renames
+from unifreeze.weights.select import choose_layouts
+
+Training = tuple[str, int, float]
+
+# Each rule that is ported by itself costs as much as the whole spec.
+_MAX_KEPT_RULES = 12
+
+
+class _Treatment(NamedTuple):
+    """What trains in one array: all of it alike, some slices, or nothing."""
+
+    whole: Training | None = None
+    slices: tuple[tuple[Training, tuple[Box, ...]], ...] = ()
+    stored_as: tuple[tuple[int, ...], WeightLayout] | None = None
+    """Equal slices are the same elements only in arrays that are stored alike."""
+
+
+def port(
+    spec: SpecLike,
+    source: Any,
+    target: Any,
+    *,
+    rename: Renames | None = None,
+    layouts: Mapping[str, str] | None = None,
+    backend: str | None = None,
+    source_backend: str | None = None,
+) -> Spec:
+    """A spec that does to `target` what `spec` does to `source`, the same architecture.
+
+    Groups, rates, stages and slices are kept. If `spec` already means the same in the target, it
+    comes back as it is. Where the spec tells arrays apart and the models do not show which is
+    which, an error lists them. Only shapes are read.
+
+    Args:
+        spec: The spec for `source`.
+        source: The model that it was written for.
+        target: The same architecture in any framework, with its blocks listed or stacked.
+        rename: Source paths to target paths, as in `transfer`. Here brackets can also take some
+            outputs of a fused layer: `{"**.query": "**.qkv[:768]"}`.
+        layouts: As in `transfer`. It matters only for arrays that the spec takes a slice of.
+        backend: The framework of the target's plain dicts, in place of a guess.
+        source_backend: The same for the source.
+    """
+    ours, plan = bind(source, spec, source_backend)
+    theirs = flatten(target, backend)
+    view = theirs.view
+    offered = arrays(plan.outline, forms(source, ours, plan.outline, guessed=not source_backend))
+    wanted = min(
+        (
+            arrays(outline, forms(target, theirs, outline, guessed=not backend))
+            for outline in _outlines(view, plan.rules)
+        ),
+        key=lambda found: abs(len(found) - len(offered)),
+    )
+    offered, wanted = in_common_terms(offered, wanted, rename)
+    bridge = _Bridge(plan.view, view, offered, wanted, choose_layouts(Outline(view), layouts))
+    carried = bridge.carry(plan.pieces)
+    if (own := carried.under(plan.rules)) is not None:
+        carried.warn_of_spare(own)
+        return Spec.parse(plan.rules)
+    carried.warn_of_spare(carried.pieces)
+    drafts = [
+        draft
+        for draft in bridge.rule_by_rule(plan.rules)
+        if _groups(draft) == _groups(plan.rules) and carried.is_just(draft)
+    ]
+    drafts.append(write_spec(view, carried.pieces, plan.groups))
+    return Spec.parse(min(drafts, key=lambda draft: len(str(draft))))
+
+
+class _Carried(NamedTuple):
+    """What each leaf of the target should get."""
+
+    view: View
+    pieces: list[list[Piece]]
+    lost: list[LayerArray]
+    """What trains in the source and has no counterpart."""
+    extra: list[LayerArray]
+    """What only the target has."""
+
+    def is_just(self, rules: Rules) -> bool:
+        found = effect(self.view, rules)
+        return found is not None and same_effect(self.view, found, self.pieces)
+
+    def under(self, rules: Rules) -> Sequence[Pieces] | None:
+        """The effect of `rules`, if it is right for all that has a counterpart."""
+        if (found := effect(self.view, rules)) is None:
+            return None
+        free = {array.leaf for array in self.extra}
+        wanted = [found[i] if i in free else pieces for i, pieces in enumerate(self.pieces)]
+        return found if same_effect(self.view, found, wanted) else None
+
+    def warn_of_spare(self, result: Sequence[Sequence[Piece]]) -> None:
+        if self.lost:
+            warn(f"the spec trains {listed(self.lost)}, but the target has no counterpart")
+        trained = [a for a in self.extra if any(p.label != FROZEN for p in result[a.leaf])]
+        if trained:
+            warn(f"only the target has {listed(trained)}; the spec trains that too")
+        if frozen := [a for a in self.extra if a not in trained and not is_buffer(a)]:
+            warn(f"only the target has {listed(frozen)}; the spec leaves that frozen")
+
+
+class _Bridge(NamedTuple):
+    source: View
+    target: View
+    offered: list[LayerArray]
+    wanted: list[LayerArray]
+    layouts: Mapping[int, str]
+
+    def carry(self, pieces: Sequence[Pieces]) -> _Carried:
+        by_leaf = [treatment(tuple(p for p in found if p.label != FROZEN)) for found in pieces]
+        treatments = {array: _treatment(array, by_leaf[array.leaf]) for array in self.offered}
+        pools, spare = pair(self.offered, self.wanted, treatments)
+        lost = [array for array in spare.source if treatments[array] != _Treatment()]
+        found = _pieces(self.target, pools, treatments, self.layouts)
+        return _Carried(self.target, found, lost, spare.target)
+
+    def rule_by_rule(self, rules: Rules) -> Iterator[Rules]:
+        """Drafts that keep the order of the rules, and the words of those that still hold."""
+        if len(rules.rules) > _MAX_KEPT_RULES:
+            return
+        header = tuple(line for line in rules.statements if not isinstance(line, Rule))
+        # One rule alone may tell apart what the whole spec treats alike, and so be in doubt.
+        with contextlib.suppress(SpecError):
+            lines = tuple(line for rule in rules.rules for line in self._rule(header, rule))
+            yield from {Rules(lines): None, Rules(header + lines): None}
+
+    def _rule(self, header: tuple[Statement, ...], rule: Rule) -> list[Rule]:
+        alone = Rules((*header, replace(rule, label=TRAIN)))
+        carried = self.carry(effect(self.source, alone) or [()] * len(self.source.leaves))
+        if carried.is_just(alone):
+            return [rule]
+        found = write_spec(self.target, carried.pieces).rules
+        return [replace(line, label=rule.label) for line in found if line.label == TRAIN]
+
+
+def _groups(rules: Rules) -> set[str]:
+    return {rules.default, *(rule.label for rule in rules.rules)} - {FROZEN}
+
+
+def _outlines(view: View, rules: Rules) -> list[Outline]:
+    """The target as it looks, and with the spec's `stacked` lines if they fit it too."""
+    outlines = [Outline(view)]
+    if declared := tuple(line for line in rules.statements if isinstance(line, Stacked)):
+        with contextlib.suppress(SpecError):
+            outlines.append(RuleMatches(view, Rules(declared)).outline)
+    return outlines
+
+
+def _treatment(array: LayerArray, regions: Mapping[Training, Region]) -> _Treatment:
+    slices = []
+    for how, region in sorted(regions.items()):
+        if region.whole:
+            return _Treatment(how)
+        if boxes := within(array, region):
+            if Region(array.shape, boxes).size == array.window.size:
+                return _Treatment(how)
+            slices.append((how, boxes))
+    if slices and array.share != 1:
+        raise SpecError(f"the spec cuts {array}, which the target does not fuse. {FUSED_ADVICE}")
+    return _Treatment(None, tuple(slices), (array.shape, array.form) if slices else None)
+
+
+def _pieces(
+    view: View,
+    pools: list[Pool],
+    treatments: Mapping[LayerArray, _Treatment],
+    layouts: Mapping[int, str],
+) -> list[list[Piece]]:
+    pieces: list[list[Piece]] = [[] for _ in view.leaves]
+    fused: dict[tuple[int, Region], dict[_Treatment, LayerArray]] = defaultdict(dict)
+    for [source, *_], targets in pools:
+        found = treatments[source]
+        for target in targets:
+            if target.share != 1:
+                parts = fused[target.leaf, target.window]
+                parts[found] = source
+                if len(parts) > 1 or found.slices:
+                    raise SpecError(
+                        f"the spec cuts {target} of the target, at "
+                        f"{listed(list(parts.values()))}. {FUSED_ADVICE}"
+                    )
+            if found.whole is not None:
+                pieces[target.leaf].append(Piece(target.window, *found.whole))
+            for how, boxes in found.slices:
+                region = moved(boxes, source, target, layouts.get(target.leaf))
+                pieces[target.leaf].append(Piece(region, *how))
+    return pieces

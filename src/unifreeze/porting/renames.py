@@ -1,0 +1,170 @@
+"""Bringing two models' arrays to the same terms: `rename`, and fused layers taken apart."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from fractions import Fraction
+
+import numpy as np
+
+from unifreeze.errors import SpecError
+from unifreeze.planning.indexing import OutOfRange, axis_runs
+from unifreeze.porting.arrays import LayerArray, tokens
+from unifreeze.porting.heuristics import QKV, is_fused, words
+from unifreeze.porting.slices import runs_of
+from unifreeze.regions.region import Intervals, Region, positions
+from unifreeze.spec.parser import parse_selection
+from unifreeze.spec.syntax import Index
+from unifreeze.weights.rename import Renames, checked, renamed
+
+_OUTPUTS = re.compile(r"(.*?)(\[[^\[\],]*\])?\s*", re.DOTALL)
+
+
+def in_common_terms(
+    source: list[LayerArray], target: list[LayerArray], rename: Renames | None
+) -> tuple[list[LayerArray], list[LayerArray]]:
+    """Both sides, with equal `renames` on what an entry joins, and equally many arrays a layer."""
+    entries = checked(rename)
+    plain = {old: new for old, new in entries.items() if "[" not in old + "".join(new)}
+    cutting = {old: new[0] for old, new in entries.items() if old not in plain}
+    if several := [old for old in cutting if len(entries[old]) > 1]:
+        raise SpecError(f"rename: {several[0]!r} has brackets, so it takes one path and no list")
+    source = _cut(source, {old: old for old in cutting}, "source")
+    target = _cut(target, cutting, "target")
+    source, target = _renamed(source, target, plain)
+    for path in dict.fromkeys(path for paths in plain.values() for path in paths):
+        source, target = _marked(source, path, "source"), _marked(target, path, "target")
+    return _unfused(source, target), _unfused(target, source)
+
+
+def _renamed(
+    source: list[LayerArray], target: list[LayerArray], entries: Mapping[str, list[str]]
+) -> tuple[list[LayerArray], list[LayerArray]]:
+    """The source with an array for each new path, and the target answering to those paths."""
+    new = renamed(entries, [array.spellings for array in source], ())
+    found = []
+    for i, array in enumerate(source):
+        names, count = (new[i].names, len(entries[new[i].entry])) if i in new else ((), 0)
+        copies = [replace(array, path=names[k], spellings=names[k::count]) for k in range(count)]
+        found += copies or [array]
+    # `layers_0` stands for `layers.0` in a target that has only the latter.
+    exact = {name for array in target for name in array.spellings}
+    loose = {tokens(name): name for x in new.values() for name in x.names if name not in exact}
+
+    def respelt(array: LayerArray) -> LayerArray:
+        more = filter(None, (loose.get(tokens(name)) for name in array.spellings))
+        return replace(array, spellings=(*array.spellings, *more))
+
+    return found, list(map(respelt, target)) if loose else target
+
+
+def _matching(arrays: Sequence[LayerArray], path: str, side: str) -> set[int]:
+    try:
+        return set(renamed({path: path}, [array.spellings for array in arrays], ()))
+    except SpecError:
+        raise SpecError(
+            f"rename: nothing in the {side} matches {path!r}. Entries go from a source path to a "
+            f"target path, and unifreeze.paths({side}) lists what is there."
+        ) from None
+
+
+def _marked(arrays: list[LayerArray], path: str, side: str) -> list[LayerArray]:
+    found = _matching(arrays, path, side)
+    return [
+        replace(array, renames=array.renames | {path}) if i in found else array
+        for i, array in enumerate(arrays)
+    ]
+
+
+def _cut(arrays: list[LayerArray], entries: Mapping[str, str], side: str) -> list[LayerArray]:
+    """Give each entry what it names: `qkv[:64]` is the first 64 outputs of that layer."""
+    claims: dict[int, dict[str, str | None]] = defaultdict(dict)
+    for entry, text in entries.items():
+        match = _OUTPUTS.fullmatch(text)
+        assert match is not None
+        for i in _matching(arrays, match[1], side):
+            claims[i][entry] = match[2]
+    return [
+        part
+        for i, array in enumerate(arrays)
+        for part in (_claimed(array, claims[i]) if i in claims else [array])
+    ]
+
+
+def _claimed(array: LayerArray, claims: Mapping[str, str | None]) -> Iterator[LayerArray]:
+    if not any(claims.values()):
+        yield replace(array, renames=frozenset(claims))
+        return
+    axis = _output_axis(array)
+    free = np.ones(array.window.shape[axis], bool)
+    for entry, brackets in claims.items():
+        runs = _outputs(brackets or "[:]", len(free), array)
+        if not free[positions(runs)].all():
+            raise SpecError(f"rename gives some outputs of {array} to {entry!r} and to another")
+        free[positions(runs)] = False
+        yield replace(_narrowed(array, axis, runs), renames=frozenset({entry}))
+    if free.any():
+        yield _narrowed(array, axis, runs_of(free))
+
+
+def _outputs(brackets: str, length: int, array: LayerArray) -> Intervals:
+    [index] = parse_selection(brackets).selectors[0].steps
+    assert isinstance(index, Index)
+    try:
+        runs = axis_runs(index.items[0], length)
+    except OutOfRange:
+        runs = ()
+    if not runs:
+        raise SpecError(f"rename: {brackets} is not among the {length} outputs of {array}")
+    return runs
+
+
+def _output_axis(array: LayerArray) -> int:
+    """The axis as long as the layer's bias, or else the one that its framework uses."""
+    fitting = [a for a in array.axes if array.window.shape[a] == array.layer_sizes[1]]
+    if len(fitting) == 1:
+        return fitting[0]
+    if array.form.order is None or not array.axes:
+        raise SpecError(f"rename: nothing says which axis of {array} counts its outputs")
+    return array.axes[0 if array.form.order == "out_in" else -1]
+
+
+def _narrowed(array: LayerArray, axis: int, runs: Intervals) -> LayerArray:
+    window = Region(array.window.shape, ((*array.box[:axis], runs, *array.box[axis + 1 :]),))
+    weight, bias = (size * window.size // array.window.size for size in array.layer_sizes)
+    return replace(array, window=window, layer_sizes=(weight, bias))
+
+
+def _unfused(ours: list[LayerArray], theirs: list[LayerArray]) -> list[LayerArray]:
+    """Take apart the fused layers that the other model does not have.
+
+    Some store queries, keys and values one after another and some head by head, so the parts get
+    sizes but no place.
+    """
+    surplus = Counter(a.layer_sizes for a in ours) - Counter(a.layer_sizes for a in theirs)
+    splits = _attention_sizes(theirs)
+    found = []
+    for array in ours:
+        weight, bias = array.layer_sizes
+        if not (is_fused(array.path) and array.layer_sizes in surplus) or array.renames:
+            found.append(array)
+            continue
+        count = 3 if array.window.cut_axes in ((), (array.stack_axis,)) else 2
+        shares = [Fraction(1, count)] * count
+        if count == 3 and weight in splits:
+            shares = [Fraction(size, weight) for size in splits[weight]]
+        found += [
+            replace(array, share=share, layer_sizes=(int(weight * share), int(bias * share)))
+            for share in shares
+        ]
+    return found
+
+
+def _attention_sizes(arrays: list[LayerArray]) -> dict[int, list[int]]:
+    """The sizes of separate query, key and value weights, by their sum. They need not be equal."""
+    layers = defaultdict(list)
+    for array in arrays:
+        if array.form.role == "matrix" and not words(array.path[-2:]).isdisjoint(QKV):
+            layers[array.path[:-2]].append(array.size)
+    return {sum(sizes): sizes for sizes in layers.values() if len(sizes) == 3}

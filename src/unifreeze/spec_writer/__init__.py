@@ -1,0 +1,1 @@
+"""Writing a short spec that has a given effect on a model."""

@@ -1,0 +1,189 @@
+"""Checkpoints of only what trains."""
+
+import functools
+import math
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from unifreeze.errors import MismatchError, SpecError, warn
+from unifreeze.planning.plan import SpecLike, bind
+from unifreeze.regions.region import Region
+from unifreeze.weights import manifest, writing
+from unifreeze.weights.align import ArrayOrLayer, align
+from unifreeze.weights.conversions import Conversion, find_conversions
+from unifreeze.weights.copy import fill
+from unifreeze.weights.formats import READABLE
+from unifreeze.weights.manifest import SavedArray
+from unifreeze.weights.model import Arrays, Model
+from unifreeze.weights.rename import Renames
+from unifreeze.weights.report import listed
+from unifreeze.weights.select import choose_layouts
+from unifreeze.weights.transfer import misfits, spare, unpaired
+
+
+def save(
+    path: str | os.PathLike[str], params: Any, spec: SpecLike, *, backend: str | None = None
+) -> None:
+    """Write what `spec` trains, and the model's state, as safetensors.
+
+    The file also has the spec and a fingerprint of everything else, which `restore` checks. If
+    the write fails, a file that was at `path` stays as it was.
+    """
+    file = writing.destination(path)
+    model = Model(params, backend, "model")
+    plan = bind(model.tree, spec, backend)[1]
+    records, arrays = [], {}
+    for i, (leaf, part) in enumerate(zip(model.leaves, model.parts, strict=True)):
+        if part.role == "transient":
+            continue
+        saved = Region.all(part.shape) if part.role == "state" else plan.trained[leaf]
+        # The spec may declare a stack that the shapes do not show.
+        stack = plan.outline.stacks.at(plan.view.node(leaf))
+        if stack and part.role in ("parameter", "extra"):
+            part = part._replace(stack=stack.axis)
+        array = model.arrays.read(i)
+        left = () if saved and saved.whole else manifest.digests(part, saved, array)
+        records.append(record := SavedArray(part, saved, left))
+        if saved is not None:
+            if array.dtype not in READABLE:
+                raise SpecError(f"'{part}' is {array.dtype}, which the file cannot hold; cast it")
+            arrays[record.name] = np.asarray(_take(saved, array), order="C")
+    writing.write(file, arrays, manifest.metadata(str(plan.rules), records, arrays))
+
+
+def restore(
+    path: str | os.PathLike[str],
+    base: Any,
+    *,
+    rename: Renames | None = None,
+    layouts: Mapping[str, str] | None = None,
+    backend: str | None = None,
+) -> Any:
+    """`base` with what `save` wrote put in. It may be another framework's version of the model.
+
+    The frozen weights of `base` must be those that the file was saved with. The result has
+    copies of them, so a step may donate it. `rename` and `layouts` are as in `transfer`, with the
+    file as the source.
+    """
+    file = Path(path)
+    records, arrays = manifest.load(file)
+    model = Model(base, backend, "base")
+    declared = model.by_part(choose_layouts(model.outline, layouts))
+    conversions = _conversions(file, records, model, rename, declared)
+    of_record: dict[int, list[Conversion]] = defaultdict(list)
+    for found in conversions:
+        of_record[found.source.part].append(found)
+    read_base = functools.lru_cache(maxsize=2)(model.arrays.read)
+
+    def in_base(i: int) -> Iterator[np.ndarray]:
+        """The base's values as record `i` stores them: several, if only the file has a tie."""
+        pieces = [
+            x.backward(read_base(x.target.part)[(*x.target.where, ...)]) for x in of_record[i]
+        ]
+        if not pieces or (axis := of_record[i][0].source.axis) is None:
+            return iter(pieces)
+        layers = {x.source.position: piece for x, piece in zip(of_record[i], pieces, strict=True)}
+        return iter([np.stack([layers[position] for position in sorted(layers)], axis)])
+
+    parts = [record.part for record in records]
+    differing = [
+        ArrayOrLayer(i, record.part.stack, position).text(parts)
+        for i, record in enumerate(records)
+        for array in (in_base(i) if any(record.digests) else ())
+        for position, digest in enumerate(manifest.digests(record.part, record.saved, array))
+        if digest != record.digests[position]
+    ]
+    if differing:
+        raise MismatchError(
+            f"{file} was saved on another base: these frozen weights differ. Pass the model that "
+            f"the fine-tuning started from.\n{listed(differing)}"
+        )
+
+    def read(i: int) -> np.ndarray:
+        saved, name = records[i].saved, records[i].name
+        if saved is not None and saved.whole:
+            return arrays[name]
+        return next(in_base(i)) if saved is None else _put(saved, next(in_base(i)), arrays[name])
+
+    changed = {x.target.part for x in conversions if records[x.source.part].saved is not None}
+    conversions = [x for x in conversions if x.target.part in changed]
+    _warn_of_rounding(records, model, conversions)
+    copies = {
+        j: jax.device_put(value, may_alias=False)
+        for j, value in enumerate(model.values)
+        if j not in changed and isinstance(value, jax.Array)
+    }
+    return model.rebuild(copies | fill(Arrays(parts, read), model, conversions, {}))
+
+
+def _conversions(
+    file: Path,
+    records: Sequence[SavedArray],
+    base: Model,
+    rename: Renames | None,
+    layouts: Mapping[int, str],
+) -> list[Conversion]:
+    parts = [record.part for record in records]
+    pairs = align(parts, base.parts, rename)
+    pairs = [pair for pair in pairs if base.parts[pair.target.part].role != "transient"]
+    conversions, problems = find_conversions(pairs, parts, base.parts, layouts, None)
+    sections = misfits(problems)
+    unknown = unpaired(base.parts, [pair.target for pair in pairs])
+    if unknown := [end for end in unknown if base.parts[end.part].role in ("parameter", "extra")]:
+        paths = listed(end.text(base.parts) for end in unknown)
+        sections.append(f"Only the base has these:\n{paths}")
+    lost = spare(parts, [pair.source for pair in pairs])
+    # Frameworks differ in the tables and buffers that they keep among their weights.
+    optional = [e for e in lost if parts[e.part].role in ("fixed", "state")]
+    optional = [e for e in optional if not parts[e.part].statistic and e.axis is None]
+    if needed := [end.text(parts) for end in lost if end not in optional]:
+        sections.append(f"Only the saved model has these:\n{listed(needed)}")
+    if sections:
+        problem = (
+            f"{file} (the source) was saved from a model that does not fit this base (the target). "
+            "The base needs the same layers and statistics; rename= lines up other names."
+        )
+        raise MismatchError("\n\n".join([problem, *sections]))
+    if state := [end.text(parts) for end in optional if parts[end.part].role == "state"]:
+        warn(f"the base has no place for this state in {file}:\n{listed(state)}")
+    return conversions
+
+
+def _warn_of_rounding(
+    records: Sequence[SavedArray], base: Model, conversions: Sequence[Conversion]
+) -> None:
+    rounded = [
+        str(ours)
+        for x in conversions
+        if (record := records[x.source.part]).saved is not None
+        and jnp.issubdtype(dtype := (ours := base.parts[x.target.part]).dtype, jnp.floating)
+        and jnp.finfo(dtype).nmant < min(jnp.finfo(record.part.dtype).nmant, 23)
+    ]
+    if rounded:
+        warn(
+            "these were saved more precisely than the base holds them, and are rounded to its "
+            f"dtype. To keep them exact, cast only what is frozen:\n{listed(rounded)}"
+        )
+
+
+def _take(region: Region, array: np.ndarray) -> np.ndarray:
+    if region.whole:
+        return array
+    taken = [array[box].ravel() for box in manifest.boxes(region)]
+    return np.concatenate(taken).reshape(region.joined_shape)
+
+
+def _put(region: Region, array: np.ndarray, joined: np.ndarray) -> np.ndarray:
+    array, rest = array.astype(jnp.promote_types(array.dtype, joined.dtype)), joined.ravel()
+    for box in manifest.boxes(region):
+        shape = np.broadcast_shapes(*(axis.shape for axis in box))
+        piece, rest = np.split(rest, [math.prod(shape)])
+        array[box] = piece.reshape(shape)
+    return array

@@ -1,0 +1,147 @@
+"""Turning the source's array into the target's: its order of axes, its shape and its dtype."""
+
+import math
+from collections.abc import Container, Mapping, Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from unifreeze.backends.layouts import Arrangement, Doubt, arrangements
+from unifreeze.weights.align import ArrayOrLayer, Pair
+from unifreeze.weights.model import ModelArray
+
+Shape = tuple[int, ...]
+
+
+class Conversion(NamedTuple):
+    source: ArrayOrLayer
+    target: ArrayOrLayer
+    arrangements: tuple[Arrangement, Arrangement]
+    shapes: tuple[Shape, Shape]
+    """The source's shape in the common order, before and after it gets the target's rank."""
+    grows: bool = False
+
+    def forward(self, array: np.ndarray) -> np.ndarray:
+        ours, theirs = self.arrangements
+        return _stored(common(array, ours).reshape(self.shapes[1]), theirs)
+
+    def backward(self, array: np.ndarray) -> np.ndarray:
+        ours, theirs = self.arrangements
+        return _stored(common(array, theirs).reshape(self.shapes[0]), ours)
+
+
+def common(array: np.ndarray, arrangement: Arrangement) -> np.ndarray:
+    return _flip(np.transpose(array, arrangement.axes), arrangement)
+
+
+def _stored(array: np.ndarray, arrangement: Arrangement) -> np.ndarray:
+    return _flip(array, arrangement).transpose(tuple(np.argsort(arrangement.axes)))
+
+
+def _flip(array: np.ndarray, arrangement: Arrangement) -> np.ndarray:
+    return np.flip(array, arrangement.flipped) if arrangement.flipped else array
+
+
+def constant(source: ModelArray, target: ModelArray) -> int | None:
+    """What fills the bookkeeping of statistics that come from another framework."""
+    translated = target.meaning is not None and source.statistic != target.statistic
+    return target.meaning.constant if translated and target.meaning else None
+
+
+def find_conversions(
+    pairs: Sequence[Pair],
+    source: Sequence[ModelArray],
+    target: Sequence[ModelArray],
+    layouts: Mapping[int, str],
+    growing: Container[int] | None,
+) -> tuple[list[Conversion], dict[str, list[str]]]:
+    """The pairs that fit, and the target paths of the others by what is wrong with them.
+
+    `growing` is `None` where the user has no `grow` or `reset` to turn to.
+    """
+    conversions, problems = [], {}
+    for pair in pairs:
+        j = pair.target.part
+        try:
+            grow = None if growing is None else j in growing
+            conversions.append(_conversion(pair, source, target, layouts.get(j), grow))
+        except Doubt as doubt:
+            problem = f"it fits either way round, and {doubt} in layouts={{selector: ...}}"
+            problems.setdefault(problem, []).append(str(target[j]))
+        except _Misfit as misfit:
+            problems.setdefault(str(misfit), []).append(str(target[j]))
+    return conversions, problems
+
+
+class _Misfit(Exception):
+    pass
+
+
+def _conversion(
+    pair: Pair,
+    source: Sequence[ModelArray],
+    target: Sequence[ModelArray],
+    declared: str | None,
+    grow: bool | None,
+) -> Conversion:
+    a, b = source[pair.source.part], target[pair.target.part]
+    shapes = pair.source.shape(source), pair.target.shape(target)
+    if b.role == "transient" or constant(a, b) is not None:
+        return Conversion(*pair, (Arrangement(()), Arrangement(())), ((), ()))
+    if a.role == "transient" or _is_float(a) != _is_float(b):
+        raise _Misfit(f"the source holds {a.dtype}, and the target {b.dtype}")
+    whole = pair.source.axis is None and pair.target.axis is None
+    stacked = whole and 0 in (a.stack, b.stack) and min(map(len, shapes)) > 2
+    stacked = stacked and (shapes[0][0] == shapes[1][0] or (a.stack == b.stack and grow is True))
+    arranged = arrangements((a.form, b.form), shapes, int(stacked), declared)
+    have, want = (
+        tuple(shape[i] for i in x.axes) for shape, x in zip(shapes, arranged, strict=True)
+    )
+    finer = a.form if len(have) > len(want) else b.form
+    has_heads = finer.layer != "conv" and finer.order != "out_in" and finer.role != "unknown"
+    if _squeezed(have) == _squeezed(want) or (has_heads and _splits_one_axis(have, want)):
+        return Conversion(*pair, arranged, (have, want))
+    padded = _with_ones_of(have, want)
+    smaller = padded is not None and all(n <= m for n, m in zip(padded, want, strict=True))
+    if smaller and grow and padded is not None:
+        return Conversion(*pair, arranged, (have, padded), grows=True)
+    problem = f"the source has {shapes[0]}, and the target {shapes[1]}"
+    if len(have) == len(want):
+        stored = tuple(have[i] for i in np.argsort(arranged[1].axes))
+        problem += f"; in the target's layout the source is {stored}" * (stored != shapes[0])
+    if len(have) > 1 and sorted(have) == sorted(want):
+        hint = "'same' or 'transposed' in layouts="
+        if len(have) > 2 + stacked and a.form.role == b.form.role == "matrix":
+            hint += ", or 'conv_transpose' or 'conv_transpose_kernel' for a transposed convolution"
+        raise _Misfit(
+            f"{problem}. If only the order differs, say {hint}; "
+            "for any other order, transpose it in the source"
+        )
+    advice = "" if grow is None else f". Name it in {'grow= or ' * smaller}reset="
+    raise _Misfit(problem + advice)
+
+
+def _is_float(part: ModelArray) -> bool:
+    return bool(jnp.issubdtype(jnp.dtype(part.dtype), jnp.inexact))
+
+
+def _squeezed(shape: Shape) -> Shape:
+    return tuple(length for length in shape if length != 1)
+
+
+def _splits_one_axis(a: Shape, b: Shape) -> bool:
+    """As attention does, with (width, heads, head width) for (width, width)."""
+    coarse, fine = sorted((a, b), key=len)
+    merged = ((*fine[:i], math.prod(fine[i : i + 2]), *fine[i + 2 :]) for i in range(len(fine) - 1))
+    return coarse in merged
+
+
+def _with_ones_of(shape: Shape, other: Shape) -> Shape | None:
+    """`shape` with the rank of `other`, if only axes of length 1 make the difference."""
+    if len(shape) == len(other):
+        return shape
+    if len(_squeezed(shape)) != len(_squeezed(other)):
+        return None
+    lengths = iter(_squeezed(shape))
+    return tuple(1 if length == 1 else next(lengths) for length in other)

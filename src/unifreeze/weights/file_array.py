@@ -1,0 +1,50 @@
+"""An array that is still on disk, and the errors of the libraries that read it."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from unifreeze.errors import CheckpointError, SpecError, import_extra
+
+
+@dataclass(frozen=True, eq=False)
+class FileArray:
+    """A leaf of a checkpoint. It has a shape and a dtype, which is all that a plan needs."""
+
+    file: Path
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    load: Callable[[], Any] = field(repr=False)
+
+    def read(self) -> np.ndarray:
+        """Load this one array. Nothing is cached."""
+        with reading(self.file, f"'{self.name}'"):
+            array = np.asarray(self.load())
+            if (array.shape, array.dtype) != (self.shape, self.dtype):
+                raise ValueError(f"it is not the {self.dtype}{list(self.shape)} that was listed")
+        return array
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.read(), dtype)
+
+
+@contextlib.contextmanager
+def reading(file: Path, what: str) -> Iterator[None]:
+    """Turn whatever a library raises on a damaged file, which may be anything, into our error."""
+    try:
+        yield
+    except SpecError:
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).split())[:300] or type(error).__name__
+        guess = "" if isinstance(error, OSError) else " The file may be truncated or damaged."
+        raise CheckpointError(f"{file}: cannot read {what}: {cause.rstrip('.')}.{guess}") from error
+
+
+def library(module: str, extra: str, file: Path) -> Any:
+    return import_extra(module, extra, f"{file}: this format")

@@ -1,0 +1,97 @@
+"""The arguments that pick parts of the target by selectors: `reset`, `grow` and `layouts`."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from unifreeze.backends.layouts import LAYOUTS
+from unifreeze.errors import SpecError
+from unifreeze.planning.cursor import Cuts
+from unifreeze.planning.match_errors import MatchErrors
+from unifreeze.planning.select import Matcher
+from unifreeze.regions.grid import Grid
+from unifreeze.spec.parser import parse_selection
+from unifreeze.spec.syntax import Selector
+from unifreeze.view.outline import Outline
+from unifreeze.view.view import View
+
+Selectors = str | Sequence[str]
+
+
+class Choice(NamedTuple):
+    """The elements of one array that one selection takes."""
+
+    cuts: frozenset[Cuts]
+    excepted: frozenset[Cuts]
+
+
+def choose(outline: Outline, selectors: Selectors | None, what: str) -> dict[int, np.ndarray]:
+    """For each leaf that is chosen, a mask that broadcasts to it. State follows its layer."""
+    texts = [selectors] if isinstance(selectors, str) else () if selectors is None else selectors
+    if not isinstance(texts, Sequence) or not all(isinstance(text, str) for text in texts):
+        raise SpecError(f"{what} takes a selector or a list of them, not {selectors!r:.80}")
+    errors = MatchErrors(Matcher(outline, {}))
+    chosen: dict[int, set[Choice]] = defaultdict(set)
+    try:
+        for selection in map(parse_selection, texts):
+            spared = _hits(errors, selection.excepted)
+            for leaf, cuts in _hits(errors, selection.selectors).items():
+                chosen[leaf].add(Choice(frozenset(cuts), frozenset(spared.get(leaf, ()))))
+        errors.raise_any()
+    except SpecError as error:
+        raise type(error)(f"{what}, in the target: {error}") from None
+    masks = {}
+    for i, leaf in enumerate(outline.view.leaves if chosen else ()):
+        choices = chosen.get(i) or _of_its_layer(outline.view, i, chosen)
+        if choices and (mask := _mask(leaf.shape, choices)).any():
+            masks[i] = mask
+    return masks
+
+
+def choose_layouts(outline: Outline, layouts: Mapping[str, str] | None) -> dict[int, str]:
+    """What the user says of each leaf. A later entry overrules an earlier one."""
+    if layouts is not None and not isinstance(layouts, Mapping):
+        raise SpecError(f"layouts is a dict of {{selector: layout}}, not {layouts!r:.80}")
+    found = {}
+    for selector, layout in (layouts or {}).items():
+        if layout not in LAYOUTS:
+            raise SpecError(f"there is no layout {layout!r}. There are: {', '.join(LAYOUTS)}.")
+        masks = choose(outline, selector, "layouts")
+        if not all(mask.all() for mask in masks.values()):
+            raise SpecError(f"layouts: {selector!r} is a slice, but an array has one layout")
+        found |= dict.fromkeys(masks, layout)
+    return found
+
+
+def _hits(errors: MatchErrors, selectors: Sequence[Selector]) -> dict[int, set[Cuts]]:
+    hits: dict[int, set[Cuts]] = defaultdict(set)
+    for cursor in (cursor for selector in selectors for cursor in errors.leaves(selector)):
+        if not cursor.void and cursor.node.leaf is not None:
+            hits[cursor.node.leaf].add(cursor.cuts)
+    return hits
+
+
+def _of_its_layer(view: View, i: int, chosen: Mapping[int, set[Choice]]) -> set[Choice]:
+    """For state, what was chosen of all the parameters around it."""
+    leaf = view.leaves[i]
+    for depth in reversed(range(len(leaf.home))):
+        if (layer := view.find(leaf.home[:depth])) is None or not layer.arrays:
+            continue
+        nodes = view.parameters(layer)
+        shared = set.intersection(*(set(chosen.get(node.leaf or 0, ())) for node in nodes))
+        cut = {a for choice in shared for cuts in choice.cuts | choice.excepted for a, _ in cuts}
+        # A slice carries over if it picks layers of a stack that the state is part of.
+        like = view.leaf(nodes[0]).shape
+        return shared if all(leaf.shape[a : a + 1] == like[a : a + 1] for a in cut) else set()
+    return set()
+
+
+def _mask(shape: tuple[int, ...], choices: set[Choice]) -> np.ndarray:
+    grid = Grid(shape, (cuts for choice in choices for cuts in choice.cuts | choice.excepted))
+    mask = np.zeros(grid.cells, bool)
+    for choice in choices:
+        taken, spared = (np.any([grid.mask(c) for c in cuts], axis=0) for cuts in choice)
+        mask |= taken & ~spared
+    return grid.spread(mask)

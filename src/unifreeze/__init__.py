@@ -1,8 +1,8 @@
-"""One line says what trains, in Haiku, Flax and Equinox."""
+"""One line says what trains, in Haiku, Flax, Equinox and PyTorch."""
 
 from unifreeze.autodiff.gradients import dense_arrays, grad, value_and_grad
 from unifreeze.autodiff.precompute import precompute
-from unifreeze.backends.protocol import Backend, Contents, Entry
+from unifreeze.backends.protocol import Backend, Contents, Entry, ForeignArray, NormLayers
 from unifreeze.backends.registry import register_backend
 from unifreeze.errors import (
     CheckpointError,
@@ -14,44 +14,59 @@ from unifreeze.errors import (
     SpecWarning,
 )
 from unifreeze.importers.spec import Spec
+from unifreeze.importers.torch_recipe import from_torch, param_groups
 from unifreeze.old_pickles import register_old_names
 from unifreeze.planning.masks import labels, mask, paths
-from unifreeze.planning.plan import Plan, plan
-from unifreeze.planning.summary import summary
+from unifreeze.planning.plan import Plan, SpecLike, plan
+from unifreeze.planning.summary import Summary, summary
 from unifreeze.porting.port import port
-from unifreeze.train.carry import carry_state
+from unifreeze.train.carry import CarryReport, carry_state
 from unifreeze.train.norms import hold_norms
 from unifreeze.train.optimizer import optimizer
 from unifreeze.train.partition import combine, partition, stop_gradient
 from unifreeze.train.precision import cast_frozen
 from unifreeze.train.sharding import state_shardings
 from unifreeze.train.updates import apply_updates
+from unifreeze.view.leaf import EntryInfo, Statistic
 from unifreeze.weights.checkpoint import restore, save
+from unifreeze.weights.report import TransferReport
 from unifreeze.weights.transfer import transfer
+
+__version__ = "0.2.0"
 
 __all__ = [
     "Backend",
+    "CarryReport",
     "CheckpointError",
     "Contents",
     "Entry",
+    "EntryInfo",
+    "ForeignArray",
     "MismatchError",
     "MissingExtraError",
+    "NormLayers",
     "Plan",
     "SelectorError",
     "Spec",
     "SpecError",
+    "SpecLike",
     "SpecSyntaxError",
     "SpecWarning",
+    "Statistic",
+    "Summary",
+    "TransferReport",
     "apply_updates",
     "carry_state",
     "cast_frozen",
     "combine",
     "dense_arrays",
+    "from_torch",
     "grad",
     "hold_norms",
     "labels",
     "mask",
     "optimizer",
+    "param_groups",
     "partition",
     "paths",
     "plan",

@@ -12,6 +12,7 @@ from unifreeze.autodiff.precompute import Signature, TrunkOutput
 from unifreeze.backends.walk import Structure
 from unifreeze.importers.spec import Spec
 from unifreeze.regions.region import Region
+from unifreeze.weights.report import TransferReport
 
 _OLD_NAMES = {
     "backends.walk": {"Shell": Structure},
@@ -22,6 +23,7 @@ _OLD_NAMES = {
     "plan.region": {"Region": Region},
     "port": {},
     "port.spec": {"Spec": Spec},
+    "weights.report": {"Report": TransferReport},
 }
 
 

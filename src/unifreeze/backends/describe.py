@@ -1,7 +1,6 @@
-"""From the leaves that a walk found to the view: addresses, natures and frameworks."""
+"""From what a walk found to the view: each leaf's address, type and framework."""
 
 import functools
-import re
 from collections import defaultdict
 from typing import Any
 
@@ -10,64 +9,70 @@ import jax.numpy as jnp
 import numpy as np
 
 from unifreeze.backends.protocol import Backend, Keys
-from unifreeze.backends.registry import PYTREE, frameworks, traits
-from unifreeze.backends.walk import Found, Walk
+from unifreeze.backends.registry import PYTREE, all_backends, statistic_finder
+from unifreeze.backends.walk import Visit, Walk
 from unifreeze.errors import SpecError, warn
-from unifreeze.view.leaf import Leaf, LeafType, Path, dotted
-from unifreeze.view.stacks import NORM_LAYER
+from unifreeze.view.leaf import EntryInfo, Leaf, LeafType, Order
+from unifreeze.view.paths import Path, dotted, split_keys
 from unifreeze.view.view import View
 
-STATE_COLLECTIONS = frozenset(
+_STATE_COLLECTIONS = frozenset(
     {"batch_stats", "state", "cache", "intermediates", "perturbations", "losses", "params_axes"}
     | {"moving_stats", "spectral_stats", "model_state", "opt_state", "step", "rngs", "BatchStat"}
 )
-_STATE_NAMES = ("running_", "num_batches_tracked", "moving_mean", "moving_var")
-_SEPARATORS = re.compile(r"[./]")
+_NO_INFO = EntryInfo()
 
 
 def describe(walk: Walk, plain_backend: Backend | None) -> View:
+    """`plain_backend` is the framework of plain dicts, or `None` to guess it."""
     addresses = _Addresses(walk)
-    guessed = _guess_frameworks(walk.found) if plain_backend is None else {}
+    places = [addresses.of(visit.keys) for visit in walk.leaves]
+    state_by_name = _guess_state([address for address, _ in places])
+    guesses = _guess_backends(walk.leaves) if plain_backend is None else {}
+    finders = {backend.name: statistic_finder(backend) for backend in all_backends()}
     leaves = []
-    for found in walk.found:
-        backend = found.backend or plain_backend or guessed[found.keys[:-2]]
-        address, collection = addresses.of(found.keys)
-        filtered = traits(backend).filters_leaves
-        shape, dtype, leaf_type = _classify(found.value, filtered, address)
-        if (
-            leaf_type is LeafType.SETTING
-            and address
-            and not filtered
-            and _hides_arrays(found.value)
-        ):
-            warn(
-                f"'{dotted(address)}' holds arrays, but its class {type(found.value).__name__} is "
-                "no pytree, so they cannot train. Register it as a pytree, or see register_backend."
-            )
-        sibling = address[collection - 1] if collection else None
-        name = address[-1] if address else ""
-        state = found.state or sibling in STATE_COLLECTIONS or name.startswith(_STATE_NAMES)
+    for visit, (address, collection) in zip(walk.leaves, places, strict=True):
+        backend = visit.backend or plain_backend or guesses[visit.keys[:-2]]
+        info = walk.info.get(visit.keys, _NO_INFO)
+        shape, dtype, leaf_type = _classify(visit.value, backend.numbers_are_settings, address)
+        in_state = collection and address[collection - 1] in _STATE_COLLECTIONS
+        named_state = info.trains is None and address in state_by_name
         home = ()
-        if state and leaf_type is not LeafType.SETTING:
-            leaf_type, home = LeafType.STATE, addresses.home(found.keys, address, collection)
-        elif collection and leaf_type is LeafType.PARAMETER:
+        if (visit.state or in_state or named_state) and leaf_type is not LeafType.SETTING:
+            leaf_type = LeafType.STATE
+            home, momentum = addresses.home(visit.keys)
+            info = info._replace(momentum=momentum)
+        elif leaf_type is LeafType.PARAMETER and info.trains is False:
+            leaf_type = LeafType.FIXED
+        elif leaf_type is LeafType.PARAMETER and collection:
             leaf_type = LeafType.EXTRA
-        leaves.append(
-            Leaf(
-                address,
-                tuple(map(str, found.keys)),
-                shape,
-                dtype,
-                leaf_type,
-                backend.name,
-                found.kind,
-                collection,
-                home,
-                addresses.aliases(found.keys),
-                backend.bare_is_first,
-            )
+        if len(info.axes) > len(shape):  # A mask, or a weight that was replaced by a smaller one.
+            info = info._replace(axes=())
+        leaf = Leaf(
+            address=address,
+            keys=tuple(map(str, visit.keys)),
+            shape=shape,
+            dtype=dtype,
+            type=leaf_type,
+            backend=backend.name,
+            guessed=not (visit.backend or plain_backend),
+            order=_order(info, backend),
+            kind=visit.kind,
+            info=info,
+            statistic=finders[backend.name](home or address),
+            collection=collection,
+            home=home,
+            aliases=addresses.aliases(visit.keys),
+            bare_is_first=backend.bare_is_first,
         )
-    return View(_with_bare_statistics(leaves))
+        leaves.append(leaf)
+    return View(tuple(leaves))
+
+
+def _order(info: EntryInfo, backend: Backend) -> Order | None:
+    if not info.axes or info.transposed:
+        return backend.layout
+    return "out_in" if info.axes[0] == "out" else "in_out"
 
 
 class _Addresses:
@@ -75,10 +80,10 @@ class _Addresses:
         self._walk = walk
         # Containers that hold `params` and its siblings. A `params` inside one is just a name.
         holders = {
-            found.keys[:depth]
-            for found in walk.found
-            if "params" in found.keys[: found.plain]
-            and (depth := found.keys.index("params")) < len(found.keys) - 1
+            leaf.keys[:depth]
+            for leaf in walk.leaves
+            if "params" in leaf.keys[: leaf.plain]
+            and (depth := leaf.keys.index("params")) < len(leaf.keys) - 1
         }
         self._holders = {h for h in holders if not any(h[:i] in holders for i in range(len(h)))}
         self._depths = sorted({len(holder) for holder in self._holders})
@@ -91,16 +96,23 @@ class _Addresses:
         for depth in self._depths:
             if depth < len(keys) and keys[:depth] in self._holders:
                 if keys[depth] == "params":
-                    return _split(keys[:depth] + keys[depth + 1 :]), 0
-                return _split(keys), len(_split(keys[:depth])) + 1
-        return _split(keys), 0
+                    return split_keys(keys[:depth] + keys[depth + 1 :]), 0
+                return split_keys(keys), len(split_keys(keys[:depth])) + 1
+        return split_keys(keys), 0
 
-    def home(self, keys: Keys, address: Path, collection: int) -> Path:
-        for depth in range(len(keys) + 1) if self._walk.homes else ():
-            anchor = self._walk.anchors.get(self._walk.homes.get(keys[:depth]))
-            if anchor is not None:
-                return self.of(anchor + keys[depth:])[0]
-        return address[: collection - 1] + address[collection:] if collection else address
+    def home(self, keys: Keys) -> tuple[Path, float | None]:
+        """For state: the address that it would have in its layer, and that layer's momentum."""
+        walk = self._walk
+        for depth in range(len(keys) + 1) if walk.homes else ():
+            if (anchor := walk.anchors.get(walk.homes.get(keys[:depth]))) is not None:
+                keys = anchor + keys[depth:]
+                home = self.of(keys)[0]
+                break
+        else:
+            address, collection = self.of(keys)
+            home = address[: collection - 1] + address[collection:] if collection else address
+        above = (walk.info.get(keys[:n], _NO_INFO).momentum for n in range(len(keys), -1, -1))
+        return home, next((momentum for momentum in above if momentum is not None), None)
 
     def aliases(self, keys: Keys) -> tuple[Path, ...]:
         if not self._tied:
@@ -112,18 +124,9 @@ class _Addresses:
         )
 
 
-def _split(keys: Keys) -> Path:
-    return sum(map(_segments, keys), ())
-
-
-@functools.lru_cache(maxsize=2**16, typed=True)
-def _segments(key: Any) -> Path:
-    if isinstance(key, tuple):
-        return _split(key)
-    return tuple(part.removeprefix("~") for part in _SEPARATORS.split(str(key)) if part != "~")
-
-
-def _classify(value: Any, filtered: bool, address: Path) -> tuple[tuple[int, ...], Any, LeafType]:
+def _classify(
+    value: Any, numbers_are_settings: bool, address: Path
+) -> tuple[tuple[int, ...], Any, LeafType]:
     dtype = getattr(value, "dtype", None)
     if dtype is not None and isinstance(shape := getattr(value, "shape", None), tuple):
         if not _is_dtype(dtype):
@@ -131,15 +134,20 @@ def _classify(value: Any, filtered: bool, address: Path) -> tuple[tuple[int, ...
                 f"'{dotted(address)}' is no JAX or NumPy array, but of class "
                 f"{type(value).__name__}. Pass the array that it holds, or see register_backend."
             )
-        return tuple(shape), dtype, _dtype_nature(dtype, filtered)
-    if isinstance(value, (bool, int, float, complex)) and not filtered:
+        return tuple(shape), dtype, _type_of_dtype(dtype, numbers_are_settings)
+    if isinstance(value, (bool, int, float, complex)) and not numbers_are_settings:
         dtype = jax.dtypes.canonicalize_dtype(np.dtype(type(value)))
-        return (), dtype, _dtype_nature(dtype, filtered)
+        return (), dtype, _type_of_dtype(dtype, numbers_are_settings)
+    if address and not numbers_are_settings and _hides_arrays(value):
+        warn(
+            f"'{dotted(address)}' holds arrays, but its class {type(value).__name__} is "
+            "no pytree, so they cannot train. Register it as a pytree, or see register_backend."
+        )
     return (), None, LeafType.SETTING
 
 
 def _is_dtype(dtype: Any) -> bool:
-    """Keras names a dtype by a string, and PyTorch by a class that NumPy does not know."""
+    """Some libraries name a dtype by a string, or by a class that NumPy does not know."""
     return isinstance(dtype, (np.dtype, type)) or hasattr(dtype, "type")
 
 
@@ -151,48 +159,43 @@ def _hides_arrays(value: Any) -> bool:
 
 
 @functools.cache
-def _dtype_nature(dtype: Any, filtered: bool) -> LeafType:
+def _type_of_dtype(dtype: Any, numbers_are_settings: bool) -> LeafType:
     if jnp.issubdtype(dtype, jnp.inexact):
         return LeafType.PARAMETER
     if jnp.issubdtype(dtype, jax.dtypes.prng_key):
-        return LeafType.SETTING if filtered else LeafType.FIXED
+        return LeafType.SETTING if numbers_are_settings else LeafType.FIXED
     is_text = isinstance(dtype, np.dtype) and dtype.kind in "OSU"
     return LeafType.SETTING if is_text else LeafType.FIXED
 
 
-def _guess_frameworks(found: list[Found]) -> dict[Keys, Backend]:
+def _guess_backends(leaves: list[Visit]) -> dict[Keys, Backend]:
     """The framework of each dict of layers, from the names in it."""
     groups: dict[Keys, tuple[set[str], set[str]]] = defaultdict(lambda: (set(), set()))
-    plain = [leaf.keys for leaf in found if leaf.backend is None]
+    plain = [leaf.keys for leaf in leaves if leaf.backend is None]
     for model, layer in {(keys[:-2], keys[-2:-1]) for keys in plain}:
         groups[model][0].update(map(str, layer))
     for model, name in {(keys[:-2], keys[-1:]) for keys in plain}:
-        groups[model][1].update(_split(name)[-1:])
-    known = frameworks()
+        groups[model][1].update(split_keys(name)[-1:])
+    known = all_backends()
     return {
-        keys: next((backend for backend in known if backend.recognises(*names)), PYTREE)
+        keys: next((backend for backend in known if backend.recognises_dict(*names)), PYTREE)
         for keys, names in groups.items()
     }
 
 
-def _with_bare_statistics(leaves: list[Leaf]) -> tuple[Leaf, ...]:
-    """Mark statistics as state where nothing else does: in a pure NNX state, or in a tuple."""
-    marked = {x.address[:-1] for x in leaves if x.address[-1:] in (("var",), ("hidden",))}
-    names: dict[Path, set[str]] = defaultdict(set)
-    for leaf in leaves if marked else ():
-        if leaf.address and leaf.address[:-1] in marked:
-            names[leaf.address[:-1]].add(leaf.address[-1])
-    state = {(*layer, name) for layer, own in names.items() for name in _statistics(layer, own)}
-    return tuple(
-        leaf._replace(type=LeafType.STATE, home=leaf.address)
-        if state and leaf.can_train and leaf.address in state
-        else leaf
-        for leaf in leaves
-    )
+def _guess_state(addresses: list[Path]) -> set[Path]:
+    """The addresses that some backend knows as state by their names."""
+    layers: dict[Path, list[str]] = defaultdict(list)
+    for address in filter(None, addresses):
+        layers[address[:-1]].append(address[-1])
+    known = all_backends()
 
+    @functools.cache
+    def guess(layer: str, *names: str) -> list[str]:
+        return [name for backend in known for name in backend.guess_state(layer, names)]
 
-def _statistics(layer: Path, names: set[str]) -> set[str]:
-    if names == {"average", "hidden", "counter"}:  # Haiku's moving average
-        return names
-    is_norm = "scale" in names or any(map(NORM_LAYER.search, layer[-1:]))
-    return {"mean", "var"} if is_norm and names >= {"mean", "var"} else set()
+    return {
+        (*layer, name)
+        for layer, names in layers.items()
+        for name in guess(dotted(layer[-1:]), *names)
+    }

@@ -10,8 +10,10 @@ import jax
 import jax.numpy as jnp
 
 from unifreeze.backends.describe import describe
-from unifreeze.backends.registry import backend_named
-from unifreeze.backends.walk import Found, Structure, Walk
+from unifreeze.backends.protocol import ForeignArray
+from unifreeze.backends.registry import all_backends, backend_named
+from unifreeze.backends.walk import Structure, Visit, Walk
+from unifreeze.errors import SpecError
 from unifreeze.view.leaf import Leaf, LeafType
 from unifreeze.view.view import View
 
@@ -20,6 +22,8 @@ _BARE = Structure(operator.itemgetter(0), None, (None,))
 
 @dataclass(frozen=True)
 class FlatModel:
+    """A model taken apart."""
+
     view: View
     values: list[Any]
     """One per leaf of the view."""
@@ -29,6 +33,18 @@ class FlatModel:
         """A tree of the same type and structure, with other leaves."""
         return self.structure.fill(iter(values))
 
+    def require_jax(self) -> None:
+        """Raise if the model holds arrays that JAX cannot compute with."""
+        for i, value in enumerate(self.values):
+            if isinstance(value, ForeignArray):
+                origin = type(value.original).__module__.partition(".")[0]
+                raise SpecError(
+                    f"this function is for JAX models only, and '{self.view.path(i)}' is an array "
+                    f"of {origin}. To train a PyTorch model, use unifreeze.param_groups, and call "
+                    "eval() on the norm layers that should keep their statistics. To move its "
+                    "weights into a JAX model, use unifreeze.transfer."
+                )
+
 
 def flatten(tree: Any, backend: str | None = None) -> FlatModel:
     """`backend` names the framework of plain dicts, in place of a guess from their keys."""
@@ -36,14 +52,16 @@ def flatten(tree: Any, backend: str | None = None) -> FlatModel:
     plain_backend = None if backend is None else backend_named(backend)
     values, treedef = jax.tree.flatten(tree, is_leaf=walk.active.claims)
     plain = not any(map(walk.active.claims, values))
-    known = _views_of(treedef, tuple(map(_signature, values)), plain_backend) if plain else []
+    registered = tuple(map(id, all_backends()))
+    known = _views_of(treedef, tuple(map(_signature, values)), backend, registered) if plain else []
     if known:
         return FlatModel(
             known[0], values, Structure(treedef.unflatten, None, (None,) * len(values))
         )
-    structure = walk.open(Found((), tree, None, False, None, 0)) or _BARE
+    structure = walk.open(Visit((), tree))
+    structure = structure if isinstance(structure, Structure) else _BARE
     known.append(describe(walk, plain_backend))
-    return FlatModel(known[0], [found.value for found in walk.found], structure)
+    return FlatModel(known[0], [visit.value for visit in walk.leaves], structure)
 
 
 @functools.lru_cache(maxsize=16)

@@ -1,31 +1,31 @@
 """How each framework orders the axes of a weight, and so how one becomes another.
 
-The common order is Flax's: (*window, in, out). A linear layer is the case with no window, and an
+The common order is (*window, in, out). A linear layer is the case with no window, and an
 embedding table counts as (out, in) everywhere, which is how it serves as a tied output layer.
 """
 
+import math
 import re
-import sys
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-import jax
-
-from unifreeze.backends.flat import FlatModel
-from unifreeze.backends.registry import backend_named
-from unifreeze.view.leaf import BIAS_NAMES, WEIGHT_NAMES
+from unifreeze.backends.registry import all_backends, backend_named, backend_of_family, family_of
+from unifreeze.view.leaf import BIAS_NAMES, WEIGHT_NAMES, Axis, Leaf, Order
 from unifreeze.view.node import Node
 from unifreeze.view.outline import Outline
+
+Shape = tuple[int, ...]
+Category = Literal["matrix", "table", "plain", "unknown"]
+"""`plain` is never rearranged: biases, norms, state. `unknown` has a name of its own."""
 
 CONVOLUTIONS = ("conv", "conv_transpose", "conv_transpose_kernel")
 LAYOUTS = ("same", "transposed", *CONVOLUTIONS)
 """What a user can say about a layer."""
 
-_NATIVE = {"haiku": "w", "flax": "kernel", "equinox": "weight", "torch": "weight"}
+_COMMON_ORDER = {"layers": 0, "window": 1, "flipped": 1, "in": 2, "out": 3}
 _TRANSPOSED = re.compile(
     r"conv\w*transpose|transposed?_?conv|deconv|^(?:tconv|convt)r?_?\d*$", re.I
 )
 _PERHAPS_TRANSPOSED = re.compile(r"up_?(?:conv|sample)?_?\d*", re.I)
-_GPT2 = ("c_attn", "c_proj", "c_fc", "q_attn")
 _EITHER = "'same' if both sides store it alike, or 'transposed'"
 
 
@@ -34,15 +34,18 @@ class WeightLayout(NamedTuple):
 
     family: str
     name: str
-    role: Literal["matrix", "table", "plain", "unknown"]
-    """`plain` is never rearranged: biases, norms, state. `unknown` has a name of its own."""
-    order: str | None
+    category: Category
+    order: Order | None
     layer: str | None = None
-    """`linear`, one of `CONVOLUTIONS`, or `upsampling` for what may be a transposed one."""
-    sure: bool = False
-    """Whether `layer` or the family was seen or given, and not guessed from names."""
-    gpt2: bool = False
-    """Whether it may be one of GPT-2's `Conv1D`, which PyTorch stores as (in, out)."""
+    """A kind, one of `CONVOLUTIONS`, or `upsampling` for what may be a transposed convolution."""
+    typed: bool = False
+    """Whether `layer` comes from the layer's type, and not from its name."""
+    guessed: bool = False
+    """Whether `family` is a guess from names, which the layer's shapes do not bear out."""
+    may_be_reversed: bool = False
+    """Whether there are signs that it is a matrix stored the other way round from `order`."""
+    axes: tuple[Axis, ...] = ()
+    """What its axes mean, if its layer has said."""
 
 
 class Arrangement(NamedTuple):
@@ -56,41 +59,56 @@ class Doubt(Exception):
     """The layout cannot be known, and a wrong one would fit as well. The text says what to do."""
 
 
-def forms(tree: Any, flat: FlatModel, outline: Outline, *, guessed: bool) -> list[WeightLayout]:
-    """One for each leaf. `guessed` says that nobody named the framework of its plain dicts."""
-    view, types = flat.view, _convolution_types(tree)
-    found, conv1d = [], False
+def weight_layouts(outline: Outline) -> list[WeightLayout]:
+    """How each leaf of a model is stored."""
+    view = outline.view
+    found, with_reversed = [], set()
     for i, leaf in enumerate(view.leaves):
-        node, order = view.node(i), backend_named(leaf.backend).layout
-        family = "flax" if leaf.backend in ("linen", "nnx") else leaf.backend
-        role = _role(node, outline) if node.leaf == i else "plain"
-        if role in ("plain", "table") or node.parent is None:
-            found.append(
-                WeightLayout(family, node.own, role, "out_in" if role == "table" else None)
-            )
+        node, backend = view.node(i), backend_named(leaf.backend)
+        category = _category(node, outline) if node.leaf == i else "plain"
+        if category in ("plain", "table") or node.parent is None:
+            order = "out_in" if category == "table" else None
+            found.append(WeightLayout(family_of(backend), node.own, category, order))
             continue
-        bias = node.parent.child("bias")
-        bias = view.leaf(bias).shape if bias is not None and bias.leaf is not None else None
-        layer, sure = types.get(id(flat.values[i]), leaf.kind), leaf.kind is not None
-        layer = layer or _layer_by_name(node.parent)
-        if family == "torch" and role == "matrix":
-            # An Equinox model that was saved as plain dicts has PyTorch's names.
-            if guessed and bias is not None and len(bias) > 1 and bias[-1] == 1:
-                family = "equinox"
-            sure = not guessed or bias is not None
-            conv1d |= len(leaf.shape) == 2 and leaf.shape[:1] != bias == leaf.shape[1:]
-        gpt2 = family == "torch" and node.parent.own in _GPT2
-        found.append(WeightLayout(family, node.own, role, order, layer, sure, gpt2))
-    return [form._replace(gpt2=form.family == "torch") for form in found] if conv1d else found
+        arrays = (child for child in node.parent.children.values() if child.leaf is not None)
+        shapes = {n.name: view.leaf(n).shape for n in arrays} if category == "matrix" else {}
+        alike = (b for b in all_backends() if leaf.guessed and b.weight_name == backend.weight_name)
+        proven = next((b for b in alike if b.recognises_layer(shapes)), None)
+        backend, typed = proven or backend, leaf.kind is not None
+        if backend.reversed_layers and not typed and _is_reversed(leaf, shapes.get("bias")):
+            with_reversed.add(family_of(backend))
+        layout = WeightLayout(
+            family_of(backend),
+            node.own,
+            category,
+            leaf.order,
+            _layer_by_type(leaf) if typed else _layer_by_name(node.parent),
+            typed,
+            guessed=leaf.guessed and proven is None,
+            may_be_reversed=not typed and node.parent.own in backend.reversed_layers,
+            axes=leaf.info.axes,
+        )
+        found.append(layout)
+    # One matrix that is plainly the other way round puts the rest of its framework's in doubt.
+    return [
+        x._replace(may_be_reversed=True) if x.family in with_reversed and not x.typed else x
+        for x in found
+    ]
 
 
-def _role(node: Node, outline: Outline) -> Literal["matrix", "table", "plain", "unknown"]:
+def _is_reversed(leaf: Leaf, bias: Shape | None) -> bool:
+    """Whether it is a matrix whose bias is as long as what should be its inputs."""
+    shape = leaf.shape if leaf.order == "out_in" else leaf.shape[::-1]
+    return len(shape) == 2 and shape[:1] != bias == shape[1:]
+
+
+def _category(node: Node, outline: Outline) -> Category:
     leaf, kind = outline.view.leaf(node), outline.kinds.of(node)
     if leaf.home or len(leaf.shape) < 2 or node.own in ("scale", "gamma"):
         return "plain"
     if node.name == "bias" or (node.own in BIAS_NAMES and node.own != "b"):
         return "plain"
-    if node.own in ("kernel", "w"):
+    if node.own in ("kernel", "w") or (leaf.info.axes and kind != "embedding"):
         return "matrix"
     if kind == "norm":
         return "plain"
@@ -106,58 +124,50 @@ def _layer_by_name(layer: Node) -> str | None:
     return "upsampling" if _PERHAPS_TRANSPOSED.fullmatch(name) else None
 
 
-def _convolution_types(tree: Any) -> dict[int, str]:
-    """The transposed convolutions among layers that keep their type, by their weight's `id`."""
-    found = {}
-    if eqx := sys.modules.get("equinox"):
-        for layer in instances(tree, eqx.nn.ConvTranspose):
-            found[id(layer.weight)] = "conv_transpose"
-    if nnx := sys.modules.get("flax.nnx"):
-        for _, layer in nnx.iter_graph(instances(tree, nnx.Module)):
-            if isinstance(layer, nnx.ConvTranspose):
-                kind = "conv_transpose_kernel" if layer.transpose_kernel else "conv_transpose"
-                found |= {id(weight): kind for weight in jax.tree.leaves(layer.kernel)}
-    return found
+def _layer_by_type(leaf: Leaf) -> str | None:
+    if not leaf.info.transposed:
+        return leaf.kind
+    forms = backend_named(leaf.backend).transposed_axes
+    axes = tuple(dict.fromkeys(leaf.info.axes))
+    return next((layer for layer in forms if forms[layer] == axes), "conv_transpose")
 
 
-def instances(tree: Any, cls: type) -> list[Any]:
-    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, cls))
-    return [node for node in nodes if isinstance(node, cls)]
-
-
-def arrangement(form: WeightLayout, rank: int, stacked: int, layer: str | None) -> Arrangement:
-    """For an array whose first `stacked` axes count layers."""
-    kept = tuple(range(rank))
-    if rank - stacked < 2:
-        return Arrangement(kept)
-    if form.role == "table" or form.order == "out_in":
-        stack, (first, second, *window) = kept[:stacked], kept[stacked:]
-        if form.family == "torch" and window and layer in CONVOLUTIONS[1:]:
-            return Arrangement((*stack, *window, first, second), kept[stacked:-2])
-        return Arrangement((*stack, *window, second, first))
-    if form.family == "haiku" and layer in CONVOLUTIONS[1:]:
-        return Arrangement(_swapped(rank))
-    if form.family == "flax" and layer == "conv_transpose_kernel":
-        return Arrangement(_swapped(rank), kept[stacked:-2])
-    return Arrangement(kept)
+def arrangement(layout: WeightLayout, rank: int, stacked: int, layer: str | None) -> Arrangement:
+    """For an array whose first `stacked` axes count layers, and whose layer is a `layer`."""
+    axes = list(layout.axes)
+    if not 0 < len(axes) <= rank or (layer == "conv" and layout.layer in CONVOLUTIONS[1:]):
+        if rank - stacked < 2:
+            return Arrangement(tuple(range(rank)))
+        usual = ("out", "in", "window") if layout.order == "out_in" else ("window", "in", "out")
+        forms = (
+            backend_of_family(layout.family).transposed_axes if layer in CONVOLUTIONS[1:] else {}
+        )
+        axes = []
+        for axis in forms.get(layer or "") or forms.get("conv_transpose") or usual:
+            axes += [axis] if axis in ("in", "out") else [axis] * (rank - stacked - 2)
+    meanings = [*["layers"] * (rank - len(axes)), *axes]
+    order = tuple(sorted(range(rank), key=lambda axis: _COMMON_ORDER[meanings[axis]]))
+    return Arrangement(order, tuple(i for i in range(rank) if meanings[order[i]] == "flipped"))
 
 
 def arrangements(
-    forms: tuple[WeightLayout, WeightLayout],
-    shapes: tuple[tuple[int, ...], tuple[int, ...]],
+    layouts: tuple[WeightLayout, WeightLayout],
+    shapes: tuple[Shape, Shape],
     stacked: int,
     declared: str | None,
 ) -> tuple[Arrangement, Arrangement]:
     """How to bring two arrays of one parameter to the same order. Raises `Doubt`."""
-    a, b = forms
+    a, b = layouts
     ranks = len(shapes[0]), len(shapes[1])
     as_they_are = Arrangement(tuple(range(ranks[0]))), Arrangement(tuple(range(ranks[1])))
     # `norm_proj.weight` passes for a norm by its name, until the other side calls it a kernel.
     disputed = any(
-        (x.role, x.name) == ("plain", "weight") and y.role == "matrix" and y.name != "weight"
-        for x, y in (forms, forms[::-1])
+        (x.category, x.name) == ("plain", "weight")
+        and y.category == "matrix"
+        and y.name != "weight"
+        for x, y in (layouts, layouts[::-1])
     )
-    plain = "plain" in (a.role, b.role) and not disputed
+    plain = "plain" in (a.category, b.category) and not disputed
     if declared == "same" or plain or min(ranks) - stacked < 2:
         return as_they_are
     if declared == "transposed":
@@ -169,18 +179,22 @@ def arrangements(
         if any(shape[-1] == shape[-2] for shape in shapes):
             raise Doubt(f"one side takes it for a norm and the other for a matrix. Say {_EITHER}")
         return as_they_are
-    if declared is None and {a.role, b.role} <= {"unknown", "table"}:
+    if declared is None and {a.category, b.category} <= {"unknown", "table"}:
         return as_they_are
-    if any(form.sure and form.layer == "linear" and form.order == "out_in" for form in forms):
+    for layout, rank in zip(layouts, ranks, strict=True):
+        if layout.axes:
+            stacked = max(0, min(rank - len(layout.axes), min(ranks) - 2))
+    if any(x.layer == "linear" and x.order == "out_in" and not x.axes for x in layouts):
         stacked = min(ranks) - 2
     windowed = min(ranks) - stacked > 2
     layers = _layers(a, b, declared) if windowed else (None, None)
-    if (a.family, a.order, layers[0]) == (b.family, b.order, layers[1]):
-        return as_they_are
     found = (
         arrangement(a, ranks[0], stacked, layers[0]),
         arrangement(b, ranks[1], stacked, layers[1]),
     )
+    same_order = (a.order == b.order or None in (a.order, b.order)) and not (a.axes and b.axes)
+    if (a.family, layers[0]) == (b.family, layers[1]) and (same_order or found[0] == found[1]):
+        return as_they_are
     side = int(ranks[1] < ranks[0])
     square = len({shapes[side][axis] for axis in found[side].axes[-2:]}) == 1
     if square and declared is None:
@@ -190,49 +204,58 @@ def arrangements(
     return as_they_are if (copied and not declared) or None in (a.order, b.order) else found
 
 
+def with_merged_heads(shape: Shape) -> list[Shape]:
+    """Each way to join two neighbouring axes, as (width, heads, size) becomes (width, width)."""
+    return [
+        (*shape[:i], math.prod(shape[i : i + 2]), *shape[i + 2 :]) for i in range(len(shape) - 1)
+    ]
+
+
 def _layers(
     a: WeightLayout, b: WeightLayout, declared: str | None
 ) -> tuple[str | None, str | None]:
-    """What kind of convolution each side is. Only Flax has two kinds of transposed one."""
+    """What kind of convolution each side is. A framework may have two kinds of transposed one."""
 
-    def seen(form: WeightLayout) -> bool:
-        return form.sure and form.family != "torch" and form.layer in CONVOLUTIONS
+    def seen(layout: WeightLayout) -> bool:
+        return layout.typed and layout.layer in CONVOLUTIONS
 
-    known = [form.layer for form in (a, b) if seen(form)]
-    named = [form.layer for form in (a, b) if form.layer in (*CONVOLUTIONS, "upsampling")]
+    known = [x.layer for x in (a, b) if seen(x)]
+    named = [x.layer for x in (a, b) if x.layer in (*CONVOLUTIONS, "upsampling")]
     layer = declared or next(iter(known or sorted(map(str, named))), None)
-    first, second = (form.layer if seen(form) and layer != "conv" else layer for form in (a, b))
+    first, second = (x.layer if seen(x) and layer != "conv" else layer for x in (a, b))
     return first, second
 
 
 def _check_certain(
     a: WeightLayout, b: WeightLayout, layers: tuple[str | None, ...], windowed: bool
 ) -> None:
-    for form, other in ((a, b), (b, a)):
-        if form.order is None and other.order is not None:
+    for layout, other in ((a, b), (b, a)):
+        ours, theirs = backend_of_family(layout.family), backend_of_family(other.family)
+        if layout.order is None and other.order is not None:
             raise Doubt(f"its backend does not say how it stores a matrix. Say {_EITHER}")
-        if form.order != other.order and not _is_native(form):
+        if layout.order != other.order and not _is_native(layout):
             raise Doubt(
-                f"{form.name!r} is not how {form.family} names a weight, so its order is unknown. "
-                f"Say {_EITHER}"
+                f"{layout.name!r} is not how {layout.family} names a weight, so its order is "
+                f"unknown. Say {_EITHER}"
             )
-        if form.gpt2 and not windowed:
-            conv1d, linear = ("same", "transposed")[:: 1 if other.order == "in_out" else -1]
+        if layout.may_be_reversed and not windowed:
+            reverse, usual = ("same", "transposed")[:: 1 if other.order != layout.order else -1]
             raise Doubt(
-                f"it may be a Conv1D as in GPT-2, stored (in, out). Say {conv1d!r} if it is, or "
-                f"{linear!r} for a torch.nn.Linear"
+                f"it may be stored the other way round, like a Conv1D of GPT-2. Say {reverse!r} if "
+                f"it is, or {usual!r} for an ordinary linear layer"
             )
-        if layers[0] not in CONVOLUTIONS[1:] or form.sure:
+        if layers[0] not in CONVOLUTIONS[1:] or layout.typed:
             continue
-        if form.family == "flax":
+        if len(ours.transposed_axes) > 1:
             raise Doubt(
-                "a Flax dict does not show how its ConvTranspose was made. Say 'conv_transpose', "
-                "or 'conv_transpose_kernel' for transpose_kernel=True"
+                f"a dict of {layout.family} does not show how its ConvTranspose was made. Say "
+                "'conv_transpose', or 'conv_transpose_kernel' for transpose_kernel=True"
             )
-        if (form.family, other.family) == ("torch", "equinox"):
+        if layout.guessed and ours is not theirs and ours.weight_name == theirs.weight_name:
             raise Doubt(
-                "PyTorch and Equinox have the same names but store a transposed convolution "
-                "differently. Say 'conv_transpose' if one side is PyTorch's, or 'same'"
+                f"{layout.family} and {other.family} have the same names but store a transposed "
+                f"convolution differently. Say 'conv_transpose' if one side is "
+                f"{layout.family}'s, or 'same'"
             )
     if "upsampling" in layers:
         raise Doubt(
@@ -241,8 +264,9 @@ def _check_certain(
         )
 
 
-def _is_native(form: WeightLayout) -> bool:
-    return form.role == "table" or _NATIVE.get(form.family, form.name) == form.name
+def _is_native(layout: WeightLayout) -> bool:
+    usual = backend_of_family(layout.family).weight_name
+    return layout.category == "table" or bool(layout.axes) or usual in (None, layout.name)
 
 
 def _swapped(rank: int) -> tuple[int, ...]:

@@ -1,101 +1,82 @@
-"""Carrying state across a JAX transformation, for models that change in place (NNX)."""
+"""Carrying state across a JAX transformation, for models that change in place."""
 
-import sys
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from unifreeze.errors import SpecError
+from unifreeze.backends.protocol import Keys
+from unifreeze.backends.registry import ActiveBackends, backend_named
+
+Changes = dict[str, dict[Keys, Any]]
+"""Pieces of state, by the name of their backend and then by their keys. It is a pytree."""
 
 
 def detach(tree: Any) -> Any:
     """`tree` with copies of its mutable objects, which the current trace may change."""
-    if not _objects(tree):
+    copies = {
+        id(node): copy
+        for name, nodes in _objects(tree).items()
+        for node, copy in zip(nodes, backend_named(name).copy_objects(nodes), strict=True)
+    }
+    if not copies:
         return tree
-    from flax import nnx
-
-    copies = iter(nnx.clone(_objects(tree)))
-    return jax.tree.map(lambda x: next(copies) if _is_mutable(x) else x, tree, is_leaf=_is_mutable)
+    return jax.tree.map(lambda x: copies.get(id(x), x), tree, is_leaf=lambda x: id(x) in copies)
 
 
-def watch(tree: Any) -> Callable[[], Any]:
-    """A function that gives, as a pytree, the state in `tree` that has changed since this call."""
+def watch(tree: Any) -> Callable[[], Changes]:
+    """A function that gives the state in `tree` that has changed since this call."""
     objects = _objects(tree)
-    if not objects:
-        return lambda: None
-    from flax import nnx
 
-    def state() -> Any:
-        return nnx.to_flat_state(nnx.state(objects, nnx.Not(nnx.Param)))
+    def pieces() -> list[tuple[str, Keys, Any]]:
+        states = {name: backend_named(name).read_state(nodes) for name, nodes in objects.items()}
+        return [(name, keys, piece) for name in states for keys, piece in states[name].items()]
 
-    before = {path: jax.tree.leaves(variable) for path, variable in state()}
+    before = {(name, keys): jax.tree.leaves(piece) for name, keys, piece in pieces()}
 
-    def changes() -> Any:
-        return nnx.from_flat_state(
-            [
-                (path, variable)
-                for path, variable in state()
-                if list(map(id, jax.tree.leaves(variable))) != list(map(id, before.get(path, ())))
-            ]
-        )
+    def changes() -> Changes:
+        found: Changes = {}
+        for name, keys, piece in pieces():
+            if list(map(id, jax.tree.leaves(piece))) != list(map(id, before.get((name, keys), ()))):
+                found.setdefault(name, {})[keys] = piece
+        return found
 
     return changes
 
 
-def absorb(tree: Any, changes: Any) -> None:
+def absorb(tree: Any, changes: Changes) -> None:
     """Write what `watch` saw in a copy of `tree` into `tree` itself."""
-    if changes:
-        from flax import nnx
-
-        objects = _objects(tree)
-        _refuse_rival_changes(objects, changes)
-        for i, state in changes.items():
-            nnx.update(objects[i], state)
-
-
-def _refuse_rival_changes(objects: list[Any], changes: Any) -> None:
-    """Objects are copied one by one, so two that share an `Rngs` would draw the same numbers."""
-    from flax import nnx
-
-    changed: dict[int, str] = {}
-    for i, state in changes.items():
-        variables = dict(nnx.to_flat_state(nnx.state(objects[i])))
-        for path, _ in nnx.to_flat_state(state):
-            if not isinstance(variable := variables.get(path), nnx.Variable):
-                continue
-            name = ".".join(map(str, (type(objects[i]).__name__, *path)))
-            if id(variable) in changed:
-                raise SpecError(
-                    f"'{changed[id(variable)]}' and '{name}' are one variable, which the function "
-                    "changes through two NNX objects. Give each its own (for an Rngs, pass "
-                    "rngs.fork()), or hold both in one module."
-                )
-            changed[id(variable)] = name
+    for name, changed in changes.items():
+        backend_named(name).write_state(_objects(tree)[name], changed)
 
 
 def sharing_state(copy: Any, original: Any) -> Any:
     """`copy`, holding the very state variables of `original`, so that calls advance both."""
-    if not _objects(copy):
-        return copy
-    from flax import nnx
+    owners = {id(node): name for name, nodes in _objects(copy).items() for node in nodes}
 
     def share(new: Any, old: Any) -> Any:
-        if not _is_mutable(new):
+        if id(new) not in owners:
             return new
-        graphdef, params, _ = nnx.split(new, nnx.Param, ...)
-        return nnx.merge(graphdef, params, nnx.state(old, nnx.Not(nnx.Param)))
+        ours, theirs = map(backend_named(owners[id(new)]).read, (new, old))
+        pairs = zip(ours.entries, theirs.entries, strict=True)
+        return ours.rebuild([(other if own.state else own).value for own, other in pairs])
 
-    return jax.tree.map(share, copy, original, is_leaf=_is_mutable)
-
-
-def _objects(tree: Any) -> list[Any]:
-    if "flax.nnx" not in sys.modules:
-        return []
-    return [node for node in jax.tree.leaves(tree, is_leaf=_is_mutable) if _is_mutable(node)]
+    return (
+        jax.tree.map(share, copy, original, is_leaf=lambda x: id(x) in owners) if owners else copy
+    )
 
 
-def _is_mutable(node: Any) -> bool:
-    from flax import nnx
+def _objects(tree: Any) -> dict[str, list[Any]]:
+    """The outermost containers in `tree` that change in place, by the name of their backend."""
+    active, found = ActiveBackends(), defaultdict(list)
 
-    return isinstance(node, nnx.Pytree)
+    def collect(node: Any) -> bool:
+        owner = active.owner(node)
+        if owner is None or not owner.changes_in_place(node):
+            return False
+        found[owner.name].append(node)
+        return True
+
+    jax.tree.leaves(tree, is_leaf=collect)
+    return found

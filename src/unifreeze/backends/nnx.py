@@ -1,27 +1,35 @@
 """Flax NNX: modules, `State`s and variables."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
+from unifreeze.backends import norms
+from unifreeze.backends.linen import Linen
 from unifreeze.backends.protocol import (
+    Backend,
     Contents,
     Entry,
-    Framework,
-    FrameworkContents,
     Keys,
+    NormLayers,
+    axis_names_info,
     read_children,
     read_pytree,
 )
-from unifreeze.view.leaf import Kind
+from unifreeze.errors import SpecError
+from unifreeze.view.leaf import EntryInfo, Kind
 
 
-class NNX(Framework):
+class NNX(Backend):
     name = "nnx"
     module = "flax.nnx"
-    layout = "in_out"
+    family, layout, weight_name = Linen.family, Linen.layout, Linen.weight_name
+    transposed_axes = Linen.transposed_axes
 
     def types(self) -> tuple[type, ...]:
         from flax import nnx
@@ -32,27 +40,70 @@ class NNX(Framework):
         from flax import nnx
 
         if isinstance(node, nnx.Variable):
-            box = read_children(node)
-            state = not isinstance(node, nnx.Param)
-            return Contents([Entry((), box.entries[0].value, state=state)], box.rebuild)
+            box, is_parameter = read_children(node), isinstance(node, nnx.Param)
+            entry = Entry((), box.entries[0].value, state=not is_parameter)
+            info = axis_names_info(node.get_metadata().get(_names_key(node)))
+            return Contents([entry], box.rebuild, info=info, is_parameter=is_parameter)
         if isinstance(node, nnx.State):
             return read_pytree(node, _is_variable)
         return _read_module(node)
 
-    def is_parameter_object(self, node: Any) -> bool:
+    def with_axis_names(self, node: Any, names: tuple[Any, ...]) -> Any:
+        return node.replace(**{_names_key(node): names})
+
+    def mark_norms(self, node: Any, keys: Keys, layers: NormLayers) -> Any:
+        """The layers themselves change class, so that whatever else the call does stays done."""
         from flax import nnx
 
-        return isinstance(node, nnx.Param)
-
-    def axis_names(self, node: Any) -> Sequence[Any] | None:
-        if not _is_variable(node):
+        if isinstance(node, nnx.State):
+            raise SpecError(
+                "hold_norms needs the NNX module, and an nnx.State has no layers. Wrap the part "
+                "that comes after nnx.merge: hold_norms(lambda model, x: model(x), spec)(model, x)."
+            )
+        if self.unmark_norms(node) is None:
             return None
-        metadata = node.get_metadata()
-        return metadata.get("out_sharding") or metadata.get("sharding_names")
+        for path, layer in list(nnx.iter_graph(node)):
+            if isinstance(layer, nnx.BatchNorm) and (held := layers.held(keys + path)) is not False:
+                if held is not True:
+                    # As a parameter it is scanned along the same axis as the layer's own.
+                    setattr(layer, norms.MARK, nnx.Param(jnp.asarray(held)))
+                object.__setattr__(layer, "__class__", norms.held_class(type(layer), _holding()))
+        return node
 
-    def with_axis_names(self, node: Any, names: tuple[Any, ...]) -> Any:
-        key = "out_sharding" if "out_sharding" in node.get_metadata() else "sharding_names"
-        return node.replace(**{key: names})
+    def unmark_norms(self, node: Any) -> Any:
+        from flax import nnx
+
+        if not isinstance(node, (nnx.Pytree, nnx.Variable)):
+            return None
+        for _, layer in list(nnx.iter_graph(node)):
+            if isinstance(layer, _holding()):
+                object.__setattr__(layer, "__class__", layer.unheld)
+                if hasattr(layer, norms.MARK):
+                    delattr(layer, norms.MARK)
+        return node
+
+    def changes_in_place(self, node: Any) -> bool:
+        from flax import nnx
+
+        return isinstance(node, nnx.Pytree)
+
+    def copy_objects(self, nodes: list[Any]) -> list[Any]:
+        from flax import nnx
+
+        return nnx.clone(nodes)
+
+    def read_state(self, nodes: list[Any]) -> Mapping[Keys, Any]:
+        from flax import nnx
+
+        return dict(nnx.to_flat_state(nnx.state(nodes, nnx.Not(nnx.Param))))
+
+    def write_state(self, nodes: list[Any], changes: Mapping[Keys, Any]) -> None:
+        from flax import nnx
+
+        by_object = nnx.from_flat_state(changes)
+        _refuse_rival_changes(nodes, by_object)
+        for i, state in by_object.items():
+            nnx.update(nodes[i], state)
 
 
 @dataclass(frozen=True)
@@ -79,21 +130,46 @@ def _read_module(module: Any) -> Contents:
     from flax import nnx
 
     graphdef, state = nnx.split(module)
-    variables = read_pytree(state, _is_variable).entries
-    kinds: dict[Keys, Kind | None] = {path: _kind(node) for path, node in nnx.iter_graph(module)}
-    # An array that is not in a variable is no `Param`.
+    layers = {path: _layer(node) for path, node in nnx.iter_graph(module)}
+    kinds: dict[Keys, Kind | None] = {path: kind for path, (kind, _) in layers.items()}
     entries = [
-        Entry(keys, value, kinds.get(keys[:-1]), state=not _is_variable(value))
-        for keys, value, *_ in variables
+        Entry(keys, value, kinds.get(keys[:-1]), state=not isinstance(value, nnx.Param))
+        for keys, value, *_ in read_pytree(state, _is_variable).entries
     ]
-    held = {entry.keys for entry in entries}
+    held = dict.fromkeys(entry.keys for entry in entries)
     ties = {}
     for paths in nnx.find_duplicates(module):
         holder = next((p for p in paths if p in held or p in kinds), paths[0])
         ties |= {path: holder for path in paths if path != holder}
-    treedef = jax.tree.structure(state, is_leaf=_is_variable)
-    structure = _Module(graphdef, treedef, tuple(entry.keys for entry in entries))
-    return FrameworkContents(entries, structure.rebuild, ties, as_pytree=structure.as_state)
+    weights = (keys for keys in held if keys[-1] in ("kernel", "embedding") and keys[:-1] in layers)
+    info = {keys: layers[keys[:-1]][1] for keys in weights}
+    emptied = _Module(graphdef, jax.tree.structure(state, is_leaf=_is_variable), tuple(held))
+    return Contents(entries, emptied.rebuild, ties, info=info, as_pytree=emptied.as_state)
+
+
+def _layer(layer: Any) -> tuple[Kind | None, EntryInfo]:
+    """Its kind, and how it stores its weight."""
+    from flax import nnx
+
+    if not isinstance(layer, nnx.Module):
+        return None, EntryInfo()
+    if isinstance(layer, nnx.Linear):
+        return "linear", EntryInfo(("in", "out"))
+    if isinstance(layer, nnx.LinearGeneral) and not layer.batch_axis:
+        return "linear", EntryInfo(
+            ("in",) * len(layer.in_features) + ("out",) * len(layer.out_features)
+        )
+    if isinstance(layer, (nnx.LinearGeneral, nnx.Einsum)):
+        return "linear", EntryInfo()
+    if isinstance(layer, (nnx.Conv, nnx.ConvTranspose)):
+        transposed = isinstance(layer, nnx.ConvTranspose)
+        flipped = transposed and layer.transpose_kernel
+        axes = NNX.transposed_axes["conv_transpose_kernel" if flipped else "conv_transpose"]
+        return "conv", EntryInfo(axes[:1] * np.size(layer.kernel_size) + axes[1:], transposed)
+    if isinstance(layer, nnx.Embed):
+        return "embedding", EntryInfo(("out", "in"))
+    types = (nnx.BatchNorm, nnx.LayerNorm, nnx.RMSNorm, nnx.GroupNorm, nnx.InstanceNorm)
+    return "norm" if isinstance(layer, types) else None, EntryInfo()
 
 
 def _is_variable(node: Any) -> bool:
@@ -102,14 +178,49 @@ def _is_variable(node: Any) -> bool:
     return isinstance(node, nnx.Variable)
 
 
-def _kind(layer: Any) -> Kind | None:
+def _names_key(variable: Any) -> str:
+    return "out_sharding" if variable.get_metadata().get("out_sharding") else "sharding_names"
+
+
+@functools.cache
+def _holding() -> Any:
+    """The class that goes just above `nnx.BatchNorm` in a held layer."""
     from flax import nnx
 
-    if isinstance(layer, (nnx.Linear, nnx.LinearGeneral, nnx.Einsum)):
-        return "linear"
-    if isinstance(layer, (nnx.Conv, nnx.ConvTranspose)):
-        return "conv"
-    norms = (nnx.BatchNorm, nnx.LayerNorm, nnx.RMSNorm, nnx.GroupNorm, nnx.InstanceNorm)
-    if isinstance(layer, norms):
-        return "norm"
-    return "embedding" if isinstance(layer, nnx.Embed) else None
+    class Holding(nnx.BatchNorm):
+        def __call__(self, x: Any, use_running_average: bool | None = None, **kwargs: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
+            call = functools.partial(super().__call__, x, **kwargs)
+
+            def asked(keep: Callable[[Any, Any], Any]) -> Any:
+                before = [(variable, variable[...]) for variable in (self.mean, self.var)]
+                output = call(use_running_average)
+                for variable, old in before:
+                    variable[...] = keep(old, variable[...])
+                return output
+
+            mark = getattr(self, norms.MARK, None)
+            return norms.choose(
+                norms.Always(True) if mark is None else mark[...], lambda: call(True), asked
+            )
+
+    return Holding
+
+
+def _refuse_rival_changes(objects: list[Any], changes: Any) -> None:
+    """Objects are copied one by one, so two that share an `Rngs` would draw the same numbers."""
+    from flax import nnx
+
+    changed: dict[int, str] = {}
+    for i, state in changes.items():
+        variables = dict(nnx.to_flat_state(nnx.state(objects[i])))
+        for path, _ in nnx.to_flat_state(state):
+            if not isinstance(variable := variables.get(path), nnx.Variable):
+                continue
+            name = ".".join(map(str, (type(objects[i]).__name__, *path)))
+            if id(variable) in changed:
+                raise SpecError(
+                    f"'{changed[id(variable)]}' and '{name}' are one variable, which the function "
+                    "changes through two NNX objects. Give each its own (for an Rngs, pass "
+                    "rngs.fork()), or hold both in one module."
+                )
+            changed[id(variable)] = name

@@ -48,7 +48,9 @@ def open_train_state(tree: Any) -> tuple[Any, Callable[[Any], Any]]:
 
 def is_transient(leaf: Leaf, index: Mapping[tuple[str, ...], int]) -> bool:
     """Whether it belongs to a run and not to the model: random state, a cache, a step count."""
-    if leaf.collection and leaf.address[leaf.collection - 1] in _OF_THE_RUN:
+    if leaf.info.transient or (
+        leaf.collection and leaf.address[leaf.collection - 1] in _OF_THE_RUN
+    ):
         return True
     if leaf.type is LeafType.PARAMETER or leaf.dtype is None or not leaf.address:
         return False

@@ -6,20 +6,22 @@ from typing import Any, NamedTuple
 
 import jax
 
-from unifreeze.backends.protocol import Backend, Contents, FrameworkContents, Keys, read_pytree
-from unifreeze.backends.registry import ActiveBackends, traits
+from unifreeze.backends.protocol import Backend, Contents, ForeignArray, Keys, read_pytree
+from unifreeze.backends.registry import ActiveBackends
 from unifreeze.errors import warn
-from unifreeze.view.leaf import Kind
+from unifreeze.view.leaf import EntryInfo, Kind
 
 
-class Found(NamedTuple):
+class Visit(NamedTuple):
+    """A node of the tree, with what the containers above it have said about it."""
+
     keys: Keys
     value: Any
-    kind: Kind | None
-    state: bool
-    backend: Backend | None
+    kind: Kind | None = None
+    state: bool = False
+    backend: Backend | None = None
     """The innermost backend above it, if any."""
-    plain: int
+    plain: int = 0
     """How many of its keys belong to plain containers outside every backend's."""
 
 
@@ -30,17 +32,27 @@ class Structure:
     rebuild: Callable[[list[Any]], Any]
     as_pytree: Callable[[list[Any]], Any] | None
     """Set if the container cannot stand in for itself in JAX's tree functions."""
-    children: "tuple[Structure | None, ...]"
+    children: "tuple[Structure | int | None, ...]"
+    """`None` stands for the next leaf, and a number for that earlier leaf once more."""
 
     @property
     def is_pytree(self) -> bool:
-        return self.as_pytree is None and all(c is None or c.is_pytree for c in self.children)
+        inner = (child for child in self.children if isinstance(child, Structure))
+        return self.as_pytree is None and all(child.is_pytree for child in inner)
 
     def fill(self, values: Iterator[Any], *, as_pytree: bool = False) -> Any:
-        parts = [
-            next(values) if child is None else child.fill(values, as_pytree=as_pytree)
-            for child in self.children
-        ]
+        """The tree with these leaves."""
+        return self._fill(values, [], as_pytree)
+
+    def _fill(self, values: Iterator[Any], earlier: list[Any], as_pytree: bool) -> Any:
+        parts = []
+        for child in self.children:
+            if isinstance(child, Structure):
+                parts.append(child._fill(values, earlier, as_pytree))
+                continue
+            if child is None:
+                earlier.append(next(values))
+            parts.append(earlier[-1 if child is None else child])
         return (self.as_pytree if as_pytree and self.as_pytree else self.rebuild)(parts)
 
 
@@ -56,54 +68,50 @@ class _ByKeys:
 
 @dataclass
 class Walk:
-    found: list[Found] = field(default_factory=list)
+    """All that the backends say about one tree. Keys count from its top."""
+
+    leaves: list[Visit] = field(default_factory=list)
     ties: dict[Keys, Keys] = field(default_factory=dict)
+    info: dict[Keys, EntryInfo] = field(default_factory=dict)
     anchors: dict[Hashable, Keys] = field(default_factory=dict)
     homes: dict[Keys, Hashable] = field(default_factory=dict)
     active: ActiveBackends = field(default_factory=ActiveBackends)
-    _objects: dict[int, Found] = field(default_factory=dict)
+    _parameters: dict[int, Visit] = field(default_factory=dict)
+    _identities: dict[Hashable, int] = field(default_factory=dict)
     _leaf_types: dict[type, bool] = field(default_factory=dict)
 
-    def open(self, place: Found) -> Structure | None:
-        """Record the leaves at or under `place`. A leaf itself has no shell."""
+    def open(self, place: Visit) -> Structure | int | None:
+        """Record the leaves at or under `place`, and give it as a child of a `Structure`."""
         node = place.value
         owner = self.active.owner(node)
         if owner is None and self._is_leaf(node):
-            self.found.append(place)
-            return None
-        if owner is not None and traits(owner).is_parameter_object(node):
-            self._check_met_once(place)
+            return self._add_leaf(place)
         contents = owner.read(node) if owner else read_pytree(node, self.active.claims)
-        backend = owner or place.backend
+        self._note(place, contents)
         children = []
         for keys, value, kind, state in contents.entries:
-            whole = place.keys + keys
+            # A bare tensor says nothing about whose names and layouts the dict around it has.
+            is_bare = not keys and isinstance(value, ForeignArray)
+            backend = place.backend if is_bare else owner or place.backend
+            whole, kind = place.keys + keys, kind if keys else kind or place.kind
+            plain = place.plain if backend else len(whole)
             children.append(
-                self.open(
-                    Found(
-                        whole,
-                        value,
-                        kind if keys else kind or place.kind,
-                        state or place.state,
-                        backend,
-                        place.plain if backend else len(whole),
-                    )
-                )
+                self.open(Visit(whole, value, kind, state or place.state, backend, plain))
             )
-        self._note(place.keys, contents)
-        as_pytree = contents.as_pytree if isinstance(contents, FrameworkContents) else None
-        if owner is not None and self._is_leaf(node):
+        as_pytree = contents.as_pytree
+        if owner is not None and as_pytree is None and self._is_leaf(node):
             as_pytree = _ByKeys(tuple(".".join(map(str, e.keys)) for e in contents.entries))
         return Structure(contents.rebuild, as_pytree, tuple(children))
 
-    def _check_met_once(self, place: Found) -> None:
-        first = self._objects.setdefault(id(place.value), place)
-        if first is not place:
-            one, other = (".".join(map(str, found.keys)) for found in (first, place))
-            warn(
-                f"'{one}' and '{other}' are one parameter, but in separate modules they are read "
-                "as two and would drift apart. Hold both in one module, such as an nnx.Dict."
-            )
+    def _add_leaf(self, place: Visit) -> int | None:
+        """Gives the position of the earlier leaf that this one is tied to, if there is one."""
+        if isinstance(place.value, ForeignArray) and place.value.identity is not None:
+            first = self._identities.setdefault(place.value.identity, len(self.leaves))
+            if first < len(self.leaves):
+                self.ties[place.keys] = self.leaves[first].keys
+                return first
+        self.leaves.append(place)
+        return None
 
     def _is_leaf(self, node: Any) -> bool:
         cls = type(node)
@@ -111,8 +119,22 @@ class Walk:
             self._leaf_types[cls] = jax.tree_util.all_leaves([node])
         return self._leaf_types[cls]
 
-    def _note(self, at: Keys, contents: Contents) -> None:
+    def _note(self, place: Visit, contents: Contents) -> None:
+        at = place.keys
         self.ties |= {at + alias: at + holder for alias, holder in contents.ties.items()}
-        if isinstance(contents, FrameworkContents):
-            self.anchors |= {name: at + keys for keys, name in contents.anchors.items()}
-            self.homes |= {at + keys: name for keys, name in contents.homes.items()}
+        self.anchors |= {name: at + keys for keys, name in contents.anchors.items()}
+        self.homes |= {at + keys: name for keys, name in contents.homes.items()}
+        for keys, info in contents.info.items():
+            # A box adds to what its layer has said.
+            columns = zip(self.info.get(at + keys, info), info, EntryInfo(), strict=True)
+            merged = (outer if inner == unset else inner for outer, inner, unset in columns)
+            self.info[at + keys] = EntryInfo._make(merged)
+        first = (
+            self._parameters.setdefault(id(place.value), place) if contents.is_parameter else place
+        )
+        if first is not place:
+            one, other = (".".join(map(str, visit.keys)) for visit in (first, place))
+            warn(
+                f"'{one}' and '{other}' are one parameter, but in separate modules they are read "
+                "as two and would drift apart. Hold both in one module, such as an nnx.Dict."
+            )

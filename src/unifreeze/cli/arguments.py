@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable
 from typing import NoReturn
 
-from unifreeze.backends.registry import frameworks
+from unifreeze.backends.registry import BUILT_IN
 from unifreeze.cli import commands
 from unifreeze.cli.diff import diff
 from unifreeze.cli.outcome import Exit, Failure, Result
@@ -38,7 +38,7 @@ def parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     subparsers = top.add_subparsers(metavar="COMMAND", required=True)
-    backends = sorted(backend.name for backend in frameworks())
+    backends = sorted(backend.name for backend in BUILT_IN)
 
     def command(
         name: str, run: Callable[[argparse.Namespace], Result], *backend_flags: str

@@ -17,7 +17,8 @@ from unifreeze.errors import SpecError, import_extra, printable, warn
 from unifreeze.planning.plan import plan
 from unifreeze.regions.region import Region
 from unifreeze.spec.rules import Rules
-from unifreeze.view.leaf import Leaf, LeafType, Path
+from unifreeze.view.leaf import Leaf, LeafType
+from unifreeze.view.paths import Path
 from unifreeze.weights.file_array import FileArray
 from unifreeze.weights.files import saved_spec
 

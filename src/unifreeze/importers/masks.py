@@ -7,7 +7,8 @@ import jax
 import numpy as np
 
 from unifreeze.backends.flat import flatten
-from unifreeze.backends.registry import backend_named, traits
+from unifreeze.backends.protocol import ForeignArray
+from unifreeze.backends.registry import backend_named
 from unifreeze.errors import SpecError, warn
 from unifreeze.planning.resolve import Piece, Pieces
 from unifreeze.regions.grid import Grid
@@ -15,7 +16,8 @@ from unifreeze.regions.region import Region
 from unifreeze.spec.rules import Rules
 from unifreeze.spec.syntax import FROZEN, TRAIN
 from unifreeze.spec_writer.writer import write_spec
-from unifreeze.view.leaf import Leaf, LeafType, Path, dotted
+from unifreeze.view.leaf import Leaf, LeafType
+from unifreeze.view.paths import Path, dotted
 from unifreeze.view.view import View
 from unifreeze.weights.report import first_few
 
@@ -35,7 +37,9 @@ def rules_from_mask(params: Any, tree: Any, backend: str | None) -> Rules:
             held_state += [i] * (len(mask.view.leaves[entries[0]].keys) >= len(leaf.keys))
         if not leaf.can_train:
             values = []
-        read = {_read(v(model.values[i]) if callable(v) else v, view, i) for v in values}
+        array = model.values[i]
+        array = array.original if isinstance(array, ForeignArray) else array
+        read = {_read(v(array) if callable(v) else v, view, i) for v in values}
         if len(read) > 1:
             raise SpecError(
                 f"'{view.path(i)}' and '{view.find(leaf.aliases[0])}' are tied, so they are one "
@@ -96,7 +100,7 @@ def _entries(view: View, mask: View) -> list[list[int]]:
 def _says_something(entry: Leaf) -> bool:
     """A mask for a whole model may come with its parameters alone, or with a filtered module."""
     return (
-        entry.type is not LeafType.STATE and not traits(backend_named(entry.backend)).filters_leaves
+        entry.type is not LeafType.STATE and not backend_named(entry.backend).numbers_are_settings
     )
 
 

@@ -1,16 +1,15 @@
 """A model's parameters under the names that other tools give them."""
 
-import itertools
 import re
 from collections import defaultdict
 from typing import NamedTuple
 
-from unifreeze.backends.registry import backend_named
 from unifreeze.planning.cursor import Cuts
 from unifreeze.view.blocks import Block, competing
-from unifreeze.view.leaf import Leaf, LeafType, Path, dotted
+from unifreeze.view.leaf import Leaf, LeafType, output_axis
 from unifreeze.view.node import Node
 from unifreeze.view.outline import Outline
+from unifreeze.view.paths import Path, common_prefix, dotted
 from unifreeze.view.view import View
 
 _LIST_NAME = re.compile(r"(?:blocks|layers|^h)$", re.IGNORECASE)
@@ -36,8 +35,7 @@ def linen_names(view: View, separator: str, prefix: Path | None = ()) -> list[Na
     """The keys joined, with `prefix` for the `params` key; `None` keeps it where there is one."""
     keys = {i: _keys(view.leaves[i]) for i in view.ordered if view.leaves[i].can_train}
     own = [path[:-1] for i, path in keys.items() if view.leaves[i].type is LeafType.PARAMETER]
-    levels = map(set, zip(*own, strict=False))
-    shared = tuple(level.pop() for level in itertools.takewhile(lambda x: len(x) == 1, levels))
+    shared = common_prefix(own)
     # A train state wraps the parameters in more keys than its tool ever sees.
     wrapper = max((shared[: i + 1] for i, key in enumerate(shared) if key == "params"), default=())
     if prefix is None:
@@ -83,12 +81,12 @@ def row_axis(outline: Outline, named: Named) -> int | None:
     leaf, node = outline.view.leaves[named.leaf], outline.view.node(named.leaf)
     axes = [a for a in range(len(leaf.shape)) if named.layer is None or a != named.layer[0]]
     kind = outline.kinds.of(node)
-    if len(axes) == 1 or (axes and kind not in ("linear", "conv", "norm")):
+    is_in_order = leaf.backend == "torch" and not leaf.guessed
+    if len(axes) == 1 or (axes and (is_in_order or kind not in ("linear", "conv", "norm"))):
         return axes[0]
     if node.name != "weight" or not (len(axes) == 2 or kind == "conv"):
         return None
-    layout = backend_named(leaf.backend).layout
-    return None if layout is None else axes[0 if layout == "out_in" else -1]
+    return None if (axis := output_axis(leaf.order)) is None else axes[axis]
 
 
 def _keys(leaf: Leaf) -> Path:

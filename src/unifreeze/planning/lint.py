@@ -27,7 +27,8 @@ def in_text(rules: Rules) -> Iterator[str]:
         if unused and (close := difflib.get_close_matches(name[:64], BUILT_IN, 1, 0.85)):
             yield f"@{name} is defined and never used. Did you mean to correct @{close[0]}?"
     for rule in rules.rules:
-        if rule.lr <= _LOOKS_ABSOLUTE:
+        # A factor with many digits was computed, and is nobody's learning rate.
+        if rule.lr <= _LOOKS_ABSOLUTE and float(f"{rule.lr:.3g}") == rule.lr:
             yield (
                 f"in '{rule}', 'lr' multiplies the optimizer's learning rate; it does not set it. "
                 "To set one, write 'as NAME' and give that group an optimizer of its own."

@@ -32,7 +32,7 @@ def mask(params: Any, spec: SpecLike, *, backend: str | None = None) -> Any:
 def _labels(
     params: Any, spec: SpecLike, backend: str | None, exact: bool
 ) -> tuple[FlatModel, list[str]]:
-    flat, plan = bind(params, spec, backend)
+    flat, plan = bind(params, spec, backend, shapes_only=True)
     found = []
     for i, pieces in enumerate(plan.pieces):
         names = {piece.label for piece in pieces} or {FROZEN}

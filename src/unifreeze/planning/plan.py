@@ -17,8 +17,9 @@ from unifreeze.regions.grid import union
 from unifreeze.regions.region import Region
 from unifreeze.spec.rules import Rules, parse
 from unifreeze.spec.syntax import FROZEN
-from unifreeze.view.leaf import Leaf, LeafType, dotted
+from unifreeze.view.leaf import Leaf, LeafType
 from unifreeze.view.outline import Outline
+from unifreeze.view.paths import dotted
 from unifreeze.view.view import View
 
 
@@ -89,12 +90,19 @@ def parsed(spec: SpecLike) -> Rules | Plan:
 
 def plan(params: Any, spec: SpecLike, *, backend: str | None = None) -> Plan:
     """Compile `spec` for a model. Only shapes are read, so `jax.eval_shape` output will do."""
-    return bind(params, spec, backend)[1]
+    return bind(params, spec, backend, shapes_only=True)[1]
 
 
-def bind(params: Any, spec: SpecLike, backend: str | None = None) -> tuple[FlatModel, Plan]:
-    """The model flattened, and the plan whose leaves are exactly those, in that order."""
+def bind(
+    params: Any, spec: SpecLike, backend: str | None = None, *, shapes_only: bool = False
+) -> tuple[FlatModel, Plan]:
+    """The model flattened, and the plan whose leaves are exactly those, in that order.
+
+    Unless the caller needs `shapes_only`, the model must be one that JAX can compute with.
+    """
     flat = flatten(params, backend)
+    if not shapes_only:
+        flat.require_jax()
     if isinstance(spec, Plan):
         return flat, _fit(spec, flat.view, inside_shard_map())
     rules = parse(spec)

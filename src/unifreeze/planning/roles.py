@@ -6,6 +6,7 @@ from unifreeze.spec.syntax import Role
 from unifreeze.view.blocks import competing
 from unifreeze.view.node import Node
 from unifreeze.view.outline import Outline
+from unifreeze.view.paths import common_prefix
 
 KINDS = ("bias", "conv", "embedding", "linear", "norm")
 BUILT_IN = (*KINDS, "blocks", "head")
@@ -33,7 +34,7 @@ def blocks(outline: Outline, scope: Node, role: Role) -> Members:
     if len(runs) > 1:
         found = ", ".join(f"'{run}' ({len(run.blocks)})" for run in runs[:6])
         forks = [run.parent.lineage() for run in runs]
-        depth = sum(len(set(level)) == 1 for level in zip(*forks, strict=False))
+        depth = len(common_prefix(forks))
         choices = dict.fromkeys(
             f"'{fork[depth]}.@blocks'" if depth < len(fork) else f"'{run}'"
             for run, fork in zip(runs[:6], forks, strict=False)

@@ -16,6 +16,7 @@ from unifreeze.spec.syntax import EVERYTHING, FROZEN, Definition, Name, Role, Ru
 from unifreeze.view.blocks import competing
 from unifreeze.view.leaf import LeafType
 from unifreeze.view.node import Node
+from unifreeze.view.paths import common_prefix
 from unifreeze.view.view import View
 
 _MOST_NOTES = 20
@@ -111,7 +112,9 @@ class RuleMatches:
             leaf = self._view.leaf(hits[0].node)
             reason = {
                 LeafType.STATE: "is state",
-                LeafType.FIXED: f"has dtype {leaf.dtype}",
+                LeafType.FIXED: "is marked as fixed"
+                if leaf.info.trains is False
+                else f"has dtype {leaf.dtype}",
                 LeafType.SETTING: "is not an array of numbers",
                 LeafType.EXTRA: "is beside 'params', so a selector must start with its name",
             }[leaf.type]
@@ -141,8 +144,7 @@ class RuleMatches:
 
     def _placed(self, hits: list[Cursor], rule: Rule) -> Iterator[Cursor]:
         """Give hits their places in the main run, for a rule that does not count blocks itself."""
-        lineages = zip(*(hit.node.lineage() for hit in hits), strict=False)
-        scope = [level[0] for level in lineages if len(set(level)) == 1][-1]
+        scope = common_prefix(hit.node.lineage() for hit in hits)[-1]
         selected = {hit.node for hit in hits}
         runs = competing(
             [

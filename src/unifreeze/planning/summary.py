@@ -93,7 +93,7 @@ class Summary:
 
 def summary(params: Any, spec: SpecLike, *, backend: str | None = None) -> Summary:
     """A table of each layer's group, kind, size and deciding rule, with repeats folded."""
-    return Summary(bind(params, spec, backend)[1])
+    return Summary(bind(params, spec, backend, shapes_only=True)[1])
 
 
 def _group(row: Row) -> str:

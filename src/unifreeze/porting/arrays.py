@@ -2,16 +2,16 @@
 
 import math
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
-from unifreeze.backends.layouts import WeightLayout
+from unifreeze.backends.layouts import WeightLayout, weight_layouts
 from unifreeze.regions.region import Box, Intervals, Region
 from unifreeze.view.blocks import competing
-from unifreeze.view.leaf import Kind, Path, dotted
+from unifreeze.view.leaf import Kind
 from unifreeze.view.node import Node
 from unifreeze.view.outline import Outline
+from unifreeze.view.paths import Path, dotted
 
 _TOKENS = re.compile(r"[0-9]{1,18}|[^\W\d_]+")
 
@@ -29,7 +29,7 @@ class LayerArray:
     window: Region
     """Its place in the leaf."""
     stack_axis: int | None
-    form: WeightLayout
+    layout: WeightLayout
     kind: Kind | None
     is_bias: bool
     layer_sizes: tuple[int, int]
@@ -69,10 +69,10 @@ class LayerArray:
         return f"'{self.text}' {self.shape}"
 
 
-def arrays(outline: Outline, forms: Sequence[WeightLayout]) -> list[LayerArray]:
+def arrays(outline: Outline) -> list[LayerArray]:
     """All that can train, in reading order."""
     view = outline.view
-    blocks = _blocks(outline)
+    blocks, layouts = _blocks(outline), weight_layouts(outline)
     heads = outline.heads(view.root)
     in_head = set(heads[0].walk()) if len(heads) == 1 else set()
     shared = view.roots[-1].path
@@ -100,7 +100,7 @@ def arrays(outline: Outline, forms: Sequence[WeightLayout]) -> list[LayerArray]:
                 path=names[0][skip:],
                 window=window,
                 stack_axis=stack.axis if stack else None,
-                form=forms[i],
+                layout=layouts[i],
                 kind=outline.kinds.of(node),
                 is_bias=outline.kinds.is_bias(node),
                 layer_sizes=(weight, bias),

@@ -5,13 +5,14 @@ dict is no clue: JAX sorts dicts by their keys.
 """
 
 import functools
-import math
 import re
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
+from unifreeze.backends.layouts import with_merged_heads
 from unifreeze.porting.arrays import LayerArray, tokens
-from unifreeze.view.leaf import Path, dotted
+from unifreeze.view.leaf import output_axis
+from unifreeze.view.paths import Path, dotted
 
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+")
 _FUSED = re.compile(r"qkv|query_key_value|(?:^|\.)(?:in_proj|c_attn)[._]", re.IGNORECASE)
@@ -108,12 +109,10 @@ def by_lengths(arrays: Sequence[LayerArray]) -> list[Hashable]:
 
 def by_outputs(arrays: Sequence[LayerArray]) -> list[Hashable]:
     """A layer from 8 to 32 is not one from 32 to 8, if the backend says which axis is which."""
-    ends = {"out_in": 0, "in_out": -1}
+    axes = (output_axis(a.layout.order) if a.layout.category == "matrix" else None for a in arrays)
     return [
-        _merged(array)[ends[array.form.order]]
-        if array.form.role == "matrix" and array.form.order in ends and array.shape
-        else None
-        for array in arrays
+        None if axis is None or not a.shape else _merged(a)[axis]
+        for a, axis in zip(arrays, axes, strict=True)
     ]
 
 
@@ -140,6 +139,4 @@ def _merged(array: LayerArray) -> tuple[int, ...]:
     shape = array.shape
     if array.kind != "linear" or len(shape) != 3 or array.is_bias:
         return shape
-    if "out" in words(array.path[-2:]):
-        return math.prod(shape[:2]), shape[2]
-    return shape[0], math.prod(shape[1:])
+    return with_merged_heads(shape)[0 if "out" in words(array.path[-2:]) else 1]

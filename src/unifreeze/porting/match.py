@@ -5,11 +5,11 @@ arrays alike. A clue counts only if it divides both sides in the same way.
 """
 
 import functools
-import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
+from unifreeze.backends.layouts import with_merged_heads
 from unifreeze.errors import MismatchError
 from unifreeze.porting import heuristics
 from unifreeze.porting.arrays import LayerArray, tokens
@@ -146,8 +146,7 @@ def _same_shapes(pool: Pool) -> bool:
 
 
 def _is_relayout(fine: tuple[int, ...], coarse: tuple[int, ...]) -> bool:
-    joinable = range(len(fine) - 1) if len(fine) <= 3 else ()
-    joined = ((*fine[:i], math.prod(fine[i : i + 2]), *fine[i + 2 :]) for i in joinable)
+    joined = with_merged_heads(fine) if len(fine) <= 3 else []
     return sorted(coarse) in map(sorted, (fine, *joined))
 
 

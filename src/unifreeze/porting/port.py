@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from unifreeze.backends.flat import flatten
-from unifreeze.backends.layouts import WeightLayout, forms
+from unifreeze.backends.layouts import WeightLayout
 from unifreeze.errors import SpecError, warn
 from unifreeze.importers.spec import Spec
 from unifreeze.planning.plan import SpecLike, bind
@@ -68,17 +68,11 @@ def port(
         backend: The framework of the target's plain dicts, in place of a guess.
         source_backend: The same for the source.
     """
-    ours, plan = bind(source, spec, source_backend)
-    theirs = flatten(target, backend)
-    view = theirs.view
-    offered = arrays(plan.outline, forms(source, ours, plan.outline, guessed=not source_backend))
-    wanted = min(
-        (
-            arrays(outline, forms(target, theirs, outline, guessed=not backend))
-            for outline in _outlines(view, plan.rules)
-        ),
-        key=lambda found: abs(len(found) - len(offered)),
-    )
+    plan = bind(source, spec, source_backend, shapes_only=True)[1]
+    view = flatten(target, backend).view
+    offered = arrays(plan.outline)
+    readings = map(arrays, _outlines(view, plan.rules))
+    wanted = min(readings, key=lambda found: abs(len(found) - len(offered)))
     offered, wanted = in_common_terms(offered, wanted, rename)
     bridge = _Bridge(plan.view, view, offered, wanted, choose_layouts(Outline(view), layouts))
     carried = bridge.carry(plan.pieces)
@@ -185,7 +179,7 @@ def _treatment(array: LayerArray, regions: Mapping[Training, Region]) -> _Treatm
             slices.append((how, boxes))
     if slices and array.share != 1:
         raise SpecError(f"the spec cuts {array}, which the target does not fuse. {FUSED_ADVICE}")
-    return _Treatment(None, tuple(slices), (array.shape, array.form) if slices else None)
+    return _Treatment(None, tuple(slices), (array.shape, array.layout) if slices else None)
 
 
 def _pieces(

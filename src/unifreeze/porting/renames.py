@@ -16,6 +16,7 @@ from unifreeze.porting.slices import runs_of
 from unifreeze.regions.region import Intervals, Region, positions
 from unifreeze.spec.parser import parse_selection
 from unifreeze.spec.syntax import Index
+from unifreeze.view.leaf import output_axis
 from unifreeze.weights.rename import Renames, checked, renamed
 
 _OUTPUTS = re.compile(r"(.*?)(\[[^\[\],]*\])?\s*", re.DOTALL)
@@ -125,9 +126,9 @@ def _output_axis(array: LayerArray) -> int:
     fitting = [a for a in array.axes if array.window.shape[a] == array.layer_sizes[1]]
     if len(fitting) == 1:
         return fitting[0]
-    if array.form.order is None or not array.axes:
+    if (axis := output_axis(array.layout.order)) is None or not array.axes:
         raise SpecError(f"rename: nothing says which axis of {array} counts its outputs")
-    return array.axes[0 if array.form.order == "out_in" else -1]
+    return array.axes[axis]
 
 
 def _narrowed(array: LayerArray, axis: int, runs: Intervals) -> LayerArray:
@@ -165,6 +166,6 @@ def _attention_sizes(arrays: list[LayerArray]) -> dict[int, list[int]]:
     """The sizes of separate query, key and value weights, by their sum. They need not be equal."""
     layers = defaultdict(list)
     for array in arrays:
-        if array.form.role == "matrix" and not words(array.path[-2:]).isdisjoint(QKV):
+        if array.layout.category == "matrix" and not words(array.path[-2:]).isdisjoint(QKV):
             layers[array.path[:-2]].append(array.size)
     return {sum(sizes): sizes for sizes in layers.values() if len(sizes) == 3}

@@ -34,7 +34,7 @@ def moved(
     """`boxes` of `source` as a region of the leaf that holds `target`."""
     try:
         ours, theirs = arrangements(
-            (source.form, target.form), (source.shape, target.shape), 0, layout
+            (source.layout, target.layout), (source.shape, target.shape), 0, layout
         )
     except Doubt as doubt:
         raise SpecError(

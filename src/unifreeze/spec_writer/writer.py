@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -56,19 +57,27 @@ _FROZEN = RuleOptions(FROZEN)
 Wanted = list[dict[RuleOptions, Region]]
 
 
-def write_spec(view: View, pieces: Sequence[Sequence[Piece]], groups: Sequence[str] = ()) -> Rules:
+def write_spec(
+    view: View,
+    pieces: Sequence[Sequence[Piece]],
+    groups: Sequence[str] = (),
+    tolerance: float = 0.0,
+) -> Rules:
     """A spec that gives each leaf of `view` its disjoint `pieces`, and freezes what they leave.
 
     Pieces of leaves that cannot train are ignored. Each of `groups` exists in the spec, even if
     it holds nothing. The spec is compiled before it is returned, to see that it has this effect.
+    Rates may be off by the relative `tolerance`, which lets computed ones be written as a `decay`.
     """
     if not any(leaf.can_train for leaf in view.leaves):
         raise SpecError("the model has no floating-point parameters")
     wanted = _wanted(view, pieces)
-    for draft in _drafts(view, wanted):
+    for draft in _drafts(view, wanted, tolerance):
         present = {Rules(tuple(draft)).default, *(rule.label for rule in draft)}
         rules = Rules((*draft, *(Rule(_NOTHING, g) for g in groups if g not in present)))
-        if (found := effect(view, rules)) is not None and _wanted(view, found) == wanted:
+        if (found := effect(view, rules)) is not None and _agree(
+            _wanted(view, found), wanted, tolerance
+        ):
             return rules
     raise SpecError(
         "no spec can say this, because one path stands for several of the model's arrays. "
@@ -99,6 +108,14 @@ def _wanted(view: View, pieces: Sequence[Sequence[Piece]]) -> Wanted:
     return wanted
 
 
+def _agree(first: Wanted, second: Wanted, tolerance: float) -> bool:
+    return all(len(a) == len(b) for a, b in zip(first, second, strict=True)) and all(
+        (x[:2], a[x]) == (y[:2], b[y]) and math.isclose(x.rate, y.rate, rel_tol=tolerance)
+        for a, b in zip(first, second, strict=True)
+        for x, y in zip(sorted(a), sorted(b), strict=True)
+    )
+
+
 def _canonical(region: Region) -> Region:
     if region.whole:
         return Region.all(region.shape)
@@ -106,14 +123,14 @@ def _canonical(region: Region) -> Region:
     return grid.region(grid.covered(region))
 
 
-def _drafts(view: View, wanted: Wanted) -> Iterator[list[Rule]]:
+def _drafts(view: View, wanted: Wanted, tolerance: float) -> Iterator[list[Rule]]:
     """Candidates, shortest first. Odd names can give a short one another meaning."""
     outline = Outline(view)
     tops = [view.root, *(n for n in view.root.walk() if n.is_collection and n.arrays)]
     main, *siblings = (_Writer(outline, top, wanted) for top in tops)
     extra = [rule for sibling in siblings for rule in sibling.beside_params()]
     yield from sorted(
-        (_with_default(draft + extra, base) for base, draft in main.drafts()),
+        (_with_default(draft + extra, base) for base, draft in main.drafts(tolerance)),
         key=lambda draft: sum(len(str(rule)) for rule in draft),
     )
     yield _spelt_out(view, wanted)
@@ -152,9 +169,9 @@ class _Writer:
                         self._cut[how, _after(node, index)].append(i)
             self._hows.append(whole)
 
-    def drafts(self) -> Iterator[tuple[RuleOptions, list[Rule]]]:
+    def drafts(self, tolerance: float) -> Iterator[tuple[RuleOptions, list[Rule]]]:
         """Rules, each with what they take for granted about the rest."""
-        decaying = self._decaying()
+        decaying = self._decaying(tolerance)
         for hows in [decaying, self._hows] if decaying != self._hows else [self._hows]:
             counts = Counter(how for how in hows if how.decay is None)
             usual = [how for how, _ in counts.most_common(2)]
@@ -205,7 +222,7 @@ class _Writer:
                     options.append(how.rule(selectors, excepted))
         return min(options, key=lambda rule: len(str(rule)))
 
-    def _decaying(self) -> list[RuleOptions]:
+    def _decaying(self, tolerance: float) -> list[RuleOptions]:
         """The atoms' treatments, with rates that fall block by block written as a `decay`."""
         hows = list(self._hows)
         if len({how.rate for how in hows}) < 3:
@@ -217,7 +234,13 @@ class _Writer:
                     continue
                 ratio = (rates[earlier[-1]] / rates[last]) ** (1 / (last - earlier[-1]))
                 decay = float(f"{ratio:.12g}")
-                fits = {i for i in rates if _decayed(rates[last], decay, last - i) == rates[i]}
+                fits = {
+                    i
+                    for i in rates
+                    if math.isclose(
+                        _decayed(rates[last], decay, last - i), rates[i], rel_tol=tolerance
+                    )
+                }
                 if decay == 1 or len(fits) < 3:
                     continue
                 for atom, i in run.position.items():
@@ -226,11 +249,11 @@ class _Writer:
         return hows
 
 
-def _decayed(rate: float, decay: float, distance: int) -> float | None:
+def _decayed(rate: float, decay: float, distance: int) -> float:
     try:
         return rate * decay**distance
     except OverflowError:
-        return None
+        return math.inf
 
 
 def _rates_by_block(

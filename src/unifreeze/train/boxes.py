@@ -5,8 +5,9 @@ from typing import Any
 import jax
 import optax
 
-from unifreeze.backends.registry import ActiveBackends, traits
+from unifreeze.backends.registry import ActiveBackends
 from unifreeze.regions.region import dividing
+from unifreeze.view.leaf import EntryInfo
 
 
 def tolerating_boxes(
@@ -24,22 +25,17 @@ def tolerating_boxes(
         active = ActiveBackends()
 
         def fitted(node: Any) -> Any:
-            names, owner, arrays = (
-                active.axis_names(node),
-                active.owner(node),
-                jax.tree.leaves(node),
-            )
-            if not (names and owner and len(arrays) == 1):
+            owner = active.owner(node)
+            if owner is None or not (names := _axis_names(active, node)):
                 return node
-            [array] = arrays
+            [array] = jax.tree.leaves(node)
             if array.ndim != len(names) or array.size == 1:
                 return array
             kept = tuple(dividing(x, n, sizes) for x, n in zip(names, array.shape, strict=True))
-            return node if kept == tuple(names) else traits(owner).with_axis_names(node, kept)
+            return node if kept == names else owner.with_axis_names(node, kept)
 
-        return jax.tree.map(
-            fitted, inner.init(params), is_leaf=lambda n: bool(active.axis_names(n))
-        )
+        state = inner.init(params)
+        return jax.tree.map(fitted, state, is_leaf=lambda node: bool(_axis_names(active, node)))
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         stored, structure = jax.tree.flatten(state)
@@ -50,6 +46,9 @@ def tolerating_boxes(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def has_boxes(tree: Any) -> bool:
-    names = ActiveBackends().axis_names
-    return any(map(names, jax.tree.leaves(tree, is_leaf=lambda node: bool(names(node)))))
+def _axis_names(active: ActiveBackends, node: Any) -> tuple[Any, ...]:
+    """The names that `node` gives the axes of its array, if it is a box around just one."""
+    owner = active.owner(node)
+    if owner is None or len(jax.tree.leaves(node)) != 1:
+        return ()
+    return owner.read(node).info.get((), EntryInfo()).axis_names

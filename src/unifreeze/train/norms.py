@@ -1,18 +1,22 @@
 """Frozen BatchNorm layers that keep their running statistics."""
 
+import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import jax
 import numpy as np
 
-from unifreeze.backends.norms.holding import call_holding, segments
-from unifreeze.backends.norms.marks import FREE, HELD, Mark, warn_unknown
+from unifreeze.backends.norms import warn_unknown
+from unifreeze.backends.protocol import Backend, Keys, read_children
+from unifreeze.backends.registry import ActiveBackends
 from unifreeze.errors import SpecError, warn
 from unifreeze.planning.plan import Plan, SpecLike, bind, parsed
 from unifreeze.regions.grid import Grid
-from unifreeze.view.leaf import LeafType, Path, dotted
+from unifreeze.view.leaf import LeafType
+from unifreeze.view.paths import Path, dotted, split_keys
 
 Result = TypeVar("Result")
 
@@ -43,30 +47,54 @@ def hold_norms(
     def wrapped(params: Any, *args: Any, **kwargs: Any) -> Result:
         layers = _Layers(bind(params, compiled, backend)[1])
 
-        def call(marked: Any) -> Result:
-            layers.warn_of_the_rest()
-            return fn(marked, *args, **kwargs)
+        backends = ActiveBackends().all
 
-        return call_holding(call, params, layers.decide, layers.has_parameters)
+        def unmarked(tree: Any) -> Any:
+            return _offer(tree, (), backends, lambda backend, node, _: backend.unmark_norms(node))
+
+        with contextlib.ExitStack() as stack:
+            stack.callback(unmarked, params)  # Some frameworks' models are marked in place.
+            marked = _offer(
+                params, (), backends, lambda b, node, at: b.mark_norms(node, at, layers)
+            )
+            layers.warn_of_the_rest()
+            for active in backends:
+                stack.enter_context(active.intercept_norms(marked))
+            return unmarked(fn(marked, *args, **kwargs))
 
     return wrapped
 
 
+def _offer(node: Any, keys: Keys, backends: list[Backend], change: Callable[..., Any]) -> Any:
+    """`node` as the first backend that takes it changes it. Failing that, its children."""
+    for backend in backends:
+        if (changed := change(backend, node, keys)) is not None:
+            return changed
+    if jax.tree_util.all_leaves([node]):
+        return node
+    contents = read_children(node)
+    children = [_offer(e.value, keys + e.keys, backends, change) for e in contents.entries]
+    is_same = all(new is old.value for new, old in zip(children, contents.entries, strict=True))
+    return node if is_same else contents.rebuild(children)
+
+
 class _Layers:
+    """The `NormLayers` of a plan."""
+
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._decided: set[int] = set()
         self._under: dict[Path, list[int]] = defaultdict(list)
         for i, leaf in enumerate(plan.view.leaves):
-            path = segments(leaf.keys)
+            path = split_keys(leaf.keys)
             for depth in range(len(path) if leaf.can_train else 0):
                 self._under[path[:depth]].append(i)
 
-    def has_parameters(self, keys: Path) -> bool:
-        return segments(keys) in self._under
+    def has_parameters(self, keys: Keys) -> bool:
+        return split_keys(keys) in self._under
 
-    def decide(self, keys: Path) -> Mark:
-        path = segments(keys)
+    def held(self, keys: Keys) -> bool | np.ndarray:
+        path = split_keys(keys)
         around = next(path[:n] for n in range(len(path), -1, -1) if path[:n] in self._under)
         leaves = self._under[around]
         if around == path:
@@ -79,13 +107,13 @@ class _Layers:
                 )
         regions = [region for i in leaves if (region := self._plan.trained[i]) is not None]
         if not regions or any(region.whole for region in regions):
-            return FREE if regions else HELD
+            return not regions
         if around != path or len({region.shape for region in regions}) > 1:
             warn(
                 f"hold_norms lets '{dotted(path)}' update in every layer of its stack: only some "
                 "of them train, and it has no parameters of its own to tell which."
             )
-            return FREE
+            return False
         grid = Grid.of(regions)
         return np.broadcast_to(~grid.spread(grid.covered(*regions)), regions[0].shape)
 

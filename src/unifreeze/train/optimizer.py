@@ -10,14 +10,17 @@ import optax
 
 from unifreeze.backends.flat import zero
 from unifreeze.errors import SpecError, warn
+from unifreeze.planning.groups import check_groups
 from unifreeze.planning.plan import Plan, SpecLike, bind
 from unifreeze.regions.region import Region
-from unifreeze.train.boxes import has_boxes, tolerating_boxes
+from unifreeze.spec.syntax import TRAIN
+from unifreeze.train.boxes import tolerating_boxes
 from unifreeze.train.groups import GroupStage, group_stages, is_slice_mark, slice_marks
 from unifreeze.train.stages import on_own_tree
-from unifreeze.train.transforms import Transform, by_group, checked
 from unifreeze.train.tree_with_plan import TreeWithPlan
 from unifreeze.view.leaf import Leaf
+
+Transform = optax.GradientTransformation | optax.MultiSteps
 
 
 class StagedState(NamedTuple):
@@ -46,8 +49,8 @@ def optimizer(
             `optax.clip_by_global_norm`.
         backend: The framework of plain dicts, in place of a guess.
     """
-    plan = bind(params, spec, backend)[1]
-    boxed = has_boxes(params)
+    flat, plan = bind(params, spec, backend)
+    boxed = any(leaf.info.axis_names for leaf in flat.view.leaves)
 
     def adapted(transform: Any) -> optax.GradientTransformationExtraArgs:
         init, update = transform.init, transform.update
@@ -56,13 +59,21 @@ def optimizer(
         transform = optax.with_extra_args_support(transform)
         return tolerating_boxes(transform) if boxed else transform
 
-    given = by_group(transforms, plan)
+    given = transforms if isinstance(transforms, Mapping) else {TRAIN: transforms}
+    check_groups(given, plan, "optimizer")
+    given = {name: checked(tx, f"the optimizer for {name!r}") for name, tx in given.items()}
     inner = {stage: adapted(given[stage.group]) for stage in group_stages(plan)}
     if not inner:
         warn(f"nothing trains under the spec {str(plan.rules)!r}")
     first = None if before is None else adapted(checked(before, "before"))
     built = _Optimizer(plan, inner, first)
     return optax.GradientTransformationExtraArgs(built.init, built.update)
+
+
+def checked(value: Any, what: str) -> Transform:
+    if not (hasattr(value, "init") and hasattr(value, "update")):
+        raise SpecError(f"{what} must be an optax optimizer such as adamw(1e-4), not {value!r}")
+    return value
 
 
 class _Optimizer:

@@ -17,7 +17,7 @@ from unifreeze.planning.plan import SpecLike, bind
 from unifreeze.regions.region import Region
 from unifreeze.train.groups import group_stages, is_slice_mark, slice_marks
 from unifreeze.train.optimizer import StagedState
-from unifreeze.view.leaf import Path, dotted
+from unifreeze.view.paths import Path, dotted
 
 UNNAMED = "state"
 """The kind of the record for what is in no named tuple."""

@@ -7,7 +7,7 @@ from jax.sharding import AxisType, NamedSharding
 
 from unifreeze.backends.flat import flatten
 from unifreeze.errors import SpecError
-from unifreeze.train.transforms import Transform, checked
+from unifreeze.train.optimizer import Transform, checked
 
 
 def state_shardings(tx: Transform, params: Any, shardings: Any = None) -> Any:
@@ -20,6 +20,7 @@ def state_shardings(tx: Transform, params: Any, shardings: Any = None) -> Any:
             `jax.jit`. Where it is `None`, an array's own sharding is used.
     """
     init = checked(tx, "the first argument of state_shardings").init
+    flatten(params).require_jax()
     try:
         flat = flatten(jax.tree.map(_placed, shardings, params, is_leaf=lambda node: node is None))
     except ValueError as error:

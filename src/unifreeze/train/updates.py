@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from unifreeze.backends.flat import flatten
 from unifreeze.errors import SpecError
-from unifreeze.view.leaf import dotted
+from unifreeze.view.paths import dotted
 
 
 def apply_updates(params: Any, updates: Any) -> Any:
@@ -17,6 +17,7 @@ def apply_updates(params: Any, updates: Any) -> Any:
     as a new module.
     """
     flat, moves = flatten(params), flatten(updates)
+    flat.require_jax()
     values = list(flat.values)
     for leaf, update in zip(moves.view.leaves, moves.values, strict=True):
         i = flat.view.index.get(leaf.address)

@@ -2,10 +2,14 @@
 
 import enum
 import math
+from collections.abc import Hashable
 from typing import Any, Literal, NamedTuple
 
-Path = tuple[str, ...]
+from unifreeze.view.paths import Path
+
 Kind = Literal["linear", "conv", "norm", "embedding"]
+Axis = Literal["in", "out", "window", "flipped"]
+Order = Literal["in_out", "out_in"]
 
 WEIGHT_NAMES = frozenset({"weight", "w", "kernel", "scale", "gamma", "embedding", "embeddings"})
 BIAS_NAMES = frozenset({"bias", "b", "offset", "beta"})
@@ -17,9 +21,58 @@ class LeafType(enum.Enum):
     """In an unknown sibling of `params`: a parameter only to a selector that names the sibling."""
     STATE = "state"
     FIXED = "fixed"
-    """Integers, booleans and PRNG keys."""
+    """Integers, booleans, PRNG keys, and what the model itself marks as constant."""
     SETTING = "setting"
     """Not data at all (a function, a string). A tree of gradients has `None` in its place."""
+
+
+class EntryInfo(NamedTuple):
+    """What a container knows about one of its entries, beyond its kind. All of it is optional.
+
+    Attributes:
+        axes: What each axis of one layer's weight counts: `"in"` for inputs, `"out"` for outputs,
+            `"window"` for a convolution's window, and `"flipped"` for a window that is stored back
+            to front. An embedding table is `("out", "in")`. If the array has more axes than this,
+            the leading ones count layers.
+        transposed: Whether the layer is a transposed convolution.
+        axis_names: The name that a box gives each axis of its array, for sharding.
+        trains: `True` for what is a parameter whatever its name suggests, and `False` for a
+            constant, which never trains.
+        transient: Whether it is state that belongs to a run and not to the model, such as a
+            cache. `transfer` and `save` leave it out.
+        momentum: For the running statistics at or under this entry, if they are `debiased`.
+    """
+
+    axes: tuple[Axis, ...] = ()
+    transposed: bool = False
+    axis_names: tuple[Hashable, ...] = ()
+    trains: bool | None = None
+    transient: bool = False
+    momentum: float | None = None
+
+
+class Statistic(NamedTuple):
+    """What a framework calls a norm layer's running mean or variance, or something beside them.
+
+    Attributes:
+        name: The end of its path, from the layer, such as `("moving_mean",)`.
+        of: `"mean"` or `"var"`: which statistic of another framework fills it.
+        usable: Whether it can fill that statistic in another framework. A counter cannot.
+        constant: For a counter or a flag, the value which says that the statistics are settled.
+            It gets that value when they come from another framework.
+        debiased: Whether inference divides it by `1 - momentum**count`, with the layer's counter.
+    """
+
+    name: Path
+    of: Literal["mean", "var"]
+    usable: bool = True
+    constant: int | None = None
+    debiased: bool = False
+
+    @property
+    def common_name(self) -> str:
+        """The name under which frameworks' statistics are lined up."""
+        return f"running_{self.of}"
 
 
 class Leaf(NamedTuple):
@@ -32,15 +85,21 @@ class Leaf(NamedTuple):
     """`None` for what is not an array."""
     type: LeafType
     backend: str
-    kind: Kind | None = None
+    guessed: bool
+    """Whether `backend` is only a guess from the names in a plain dict."""
+    order: Order | None
+    """Whether its inputs or its outputs come first, should it be a layer's weight."""
+    kind: Kind | None
     """The kind of its layer, where the framework keeps the layer's type."""
-    collection: int = 0
+    info: EntryInfo
+    statistic: Statistic | None
+    collection: int
     """How many segments of `address` lead to its collection, if that is a sibling of `params`."""
-    home: Path = ()
+    home: Path
     """For state, the address that it would have if it were stored in its layer."""
-    aliases: tuple[Path, ...] = ()
+    aliases: tuple[Path, ...]
     """The other addresses of a tied parameter."""
-    bare_is_first: bool = False
+    bare_is_first: bool
     """Whether its framework names repeats `x`, `x_1`, `x_2`."""
 
     @property
@@ -52,5 +111,6 @@ class Leaf(NamedTuple):
         return math.prod(self.shape)
 
 
-def dotted(path: Path) -> str:
-    return ".".join(path)
+def output_axis(order: Order | None) -> int | None:
+    """Which axis of one layer's weight counts its outputs: the first, or the last."""
+    return None if order is None else 0 if order == "out_in" else -1

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from unifreeze.view.leaf import Path, dotted
+from unifreeze.view.paths import Path, dotted
 
 Family = dict[int, list["Node"]]
 """Siblings by their numbers, ascending. `conv1` and `conv_1` would share a number."""

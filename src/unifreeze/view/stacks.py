@@ -55,6 +55,8 @@ class Stacks:
         vectors, weights = [], []
         for found in self.view.parameters(node):
             leaf = self.view.leaf(found)
+            if 0 < len(leaf.info.axes) == len(leaf.shape):
+                return False  # Its layer accounts for every axis.
             if found.name == "bias" or (found.name == "weight" and self._scales(found)):
                 vectors.append(leaf.shape)
             elif found.name == "weight":

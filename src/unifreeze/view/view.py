@@ -4,8 +4,9 @@ import functools
 from dataclasses import dataclass
 
 from unifreeze.errors import SpecError
-from unifreeze.view.leaf import BIAS_NAMES, WEIGHT_NAMES, Leaf, LeafType, Path, dotted
+from unifreeze.view.leaf import BIAS_NAMES, WEIGHT_NAMES, Leaf, LeafType
 from unifreeze.view.node import Node, natural_order, number
+from unifreeze.view.paths import Path, dotted
 
 _MAX_DEPTH = 128
 

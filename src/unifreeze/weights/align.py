@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from unifreeze.errors import SpecError
-from unifreeze.view.leaf import Path, dotted
 from unifreeze.view.node import number
+from unifreeze.view.paths import Path, common_prefix, dotted
 from unifreeze.weights.model import ModelArray
 from unifreeze.weights.rename import Renames, of_brackets, renamed
 
@@ -99,7 +99,7 @@ def _in_target_terms(
             name
             for name in (*part.names, *part.ties)
             # Bookkeeping is filled under its statistic's name, but cannot stand in for it.
-            if part.meaning is None or part.meaning.usable or name[-1] != part.meaning.of
+            if not part.statistic or part.statistic.usable or name[-1] != part.statistic.common_name
         ]
         for part in source
     ]
@@ -136,10 +136,7 @@ def _in_target_terms(
 
 def _shared(parts: Sequence[ModelArray]) -> Path:
     """The leading segments of all parameters."""
-    layers = [part.path[:-1] for part in parts if part.role == "parameter"]
-    columns = [set(column) for column in zip(*layers, strict=False)]
-    depth = next((i for i, column in enumerate(columns) if len(column) > 1), len(columns))
-    return layers[0][:depth] if layers else ()
+    return common_prefix(part.path[:-1] for part in parts if part.purpose == "parameter")
 
 
 def _clashing(spellings: Iterable[Iterable[Path]]) -> set[Key]:
@@ -178,11 +175,11 @@ def _unstack(
     common: dict[tuple[Key, str], set[tuple[int, int]]] = {}
     for i, root, _ in options:
         axes = set(enumerate(parts[i].shape))
-        common[root, parts[i].role] = common.get((root, parts[i].role), axes) & axes
+        common[root, parts[i].purpose] = common.get((root, parts[i].purpose), axes) & axes
     found: dict[int, dict[Key, tuple[bool, int, dict[int, list[int]]]]] = defaultdict(dict)
     for i, root, family in options:
         numbers, part = sorted(family), parts[i]
-        fits = sorted(axis for axis, length in common[root, part.role] if length == len(numbers))
+        fits = sorted(axis for axis, length in common[root, part.purpose] if length == len(numbers))
         # Any lone 3-D kernel looks like a stack on axis 0, so the sizes overrule the looks.
         size = sum(math.prod(listed_parts[family[n][0]].shape) for n in numbers)
         adds_up = bool(fits) and size == math.prod(part.shape)

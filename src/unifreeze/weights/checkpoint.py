@@ -38,16 +38,17 @@ def save(
     """
     file = writing.destination(path)
     model = Model(params, backend, "model")
-    plan = bind(model.tree, spec, backend)[1]
+    plan = bind(model.tree, spec, backend, shapes_only=True)[1]
     records, arrays = [], {}
     for i, (leaf, part) in enumerate(zip(model.leaves, model.parts, strict=True)):
-        if part.role == "transient":
+        if part.purpose == "transient":
             continue
-        saved = Region.all(part.shape) if part.role == "state" else plan.trained[leaf]
+        saved = Region.all(part.shape) if part.purpose == "state" else plan.trained[leaf]
         # The spec may declare a stack that the shapes do not show.
         stack = plan.outline.stacks.at(plan.view.node(leaf))
-        if stack and part.role in ("parameter", "extra"):
+        if stack and part.purpose in ("parameter", "extra"):
             part = part._replace(stack=stack.axis)
+        part = part._replace(layout=manifest.recordable(part))
         array = model.arrays.read(i)
         left = () if saved and saved.whole else manifest.digests(part, saved, array)
         records.append(record := SavedArray(part, saved, left))
@@ -132,16 +133,18 @@ def _conversions(
 ) -> list[Conversion]:
     parts = [record.part for record in records]
     pairs = align(parts, base.parts, rename)
-    pairs = [pair for pair in pairs if base.parts[pair.target.part].role != "transient"]
+    pairs = [pair for pair in pairs if base.parts[pair.target.part].purpose != "transient"]
     conversions, problems = find_conversions(pairs, parts, base.parts, layouts, None)
     sections = misfits(problems)
     unknown = unpaired(base.parts, [pair.target for pair in pairs])
-    if unknown := [end for end in unknown if base.parts[end.part].role in ("parameter", "extra")]:
+    if unknown := [
+        end for end in unknown if base.parts[end.part].purpose in ("parameter", "extra")
+    ]:
         paths = listed(end.text(base.parts) for end in unknown)
         sections.append(f"Only the base has these:\n{paths}")
     lost = spare(parts, [pair.source for pair in pairs])
     # Frameworks differ in the tables and buffers that they keep among their weights.
-    optional = [e for e in lost if parts[e.part].role in ("fixed", "state")]
+    optional = [e for e in lost if parts[e.part].purpose in ("fixed", "state")]
     optional = [e for e in optional if not parts[e.part].statistic and e.axis is None]
     if needed := [end.text(parts) for end in lost if end not in optional]:
         sections.append(f"Only the saved model has these:\n{listed(needed)}")
@@ -151,7 +154,7 @@ def _conversions(
             "The base needs the same layers and statistics; rename= lines up other names."
         )
         raise MismatchError("\n\n".join([problem, *sections]))
-    if state := [end.text(parts) for end in optional if parts[end.part].role == "state"]:
+    if state := [end.text(parts) for end in optional if parts[end.part].purpose == "state"]:
         warn(f"the base has no place for this state in {file}:\n{listed(state)}")
     return conversions
 

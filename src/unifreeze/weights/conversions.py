@@ -1,17 +1,14 @@
 """Turning the source's array into the target's: its order of axes, its shape and its dtype."""
 
-import math
 from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from unifreeze.backends.layouts import Arrangement, Doubt, arrangements
+from unifreeze.backends.layouts import Arrangement, Doubt, Shape, arrangements, with_merged_heads
 from unifreeze.weights.align import ArrayOrLayer, Pair
 from unifreeze.weights.model import ModelArray
-
-Shape = tuple[int, ...]
 
 
 class Conversion(NamedTuple):
@@ -45,8 +42,11 @@ def _flip(array: np.ndarray, arrangement: Arrangement) -> np.ndarray:
 
 def constant(source: ModelArray, target: ModelArray) -> int | None:
     """What fills the bookkeeping of statistics that come from another framework."""
-    translated = target.meaning is not None and source.statistic != target.statistic
-    return target.meaning.constant if translated and target.meaning else None
+    return (
+        target.statistic.constant
+        if target.statistic and target.statistic != source.statistic
+        else None
+    )
 
 
 def find_conversions(
@@ -87,20 +87,22 @@ def _conversion(
 ) -> Conversion:
     a, b = source[pair.source.part], target[pair.target.part]
     shapes = pair.source.shape(source), pair.target.shape(target)
-    if b.role == "transient" or constant(a, b) is not None:
+    if b.purpose == "transient" or constant(a, b) is not None:
         return Conversion(*pair, (Arrangement(()), Arrangement(())), ((), ()))
-    if a.role == "transient" or _is_float(a) != _is_float(b):
+    if a.dtype.startswith("key") or _is_float(a) != _is_float(b):
         raise _Misfit(f"the source holds {a.dtype}, and the target {b.dtype}")
     whole = pair.source.axis is None and pair.target.axis is None
     stacked = whole and 0 in (a.stack, b.stack) and min(map(len, shapes)) > 2
     stacked = stacked and (shapes[0][0] == shapes[1][0] or (a.stack == b.stack and grow is True))
-    arranged = arrangements((a.form, b.form), shapes, int(stacked), declared)
+    arranged = arrangements((a.layout, b.layout), shapes, int(stacked), declared)
     have, want = (
         tuple(shape[i] for i in x.axes) for shape, x in zip(shapes, arranged, strict=True)
     )
-    finer = a.form if len(have) > len(want) else b.form
-    has_heads = finer.layer != "conv" and finer.order != "out_in" and finer.role != "unknown"
-    if _squeezed(have) == _squeezed(want) or (has_heads and _splits_one_axis(have, want)):
+    finer = a.layout if len(have) > len(want) else b.layout
+    has_heads = finer.layer != "conv" and finer.order != "out_in" and finer.category != "unknown"
+    if _squeezed(have) == _squeezed(want) or (
+        has_heads and (have in with_merged_heads(want) or want in with_merged_heads(have))
+    ):
         return Conversion(*pair, arranged, (have, want))
     padded = _with_ones_of(have, want)
     smaller = padded is not None and all(n <= m for n, m in zip(padded, want, strict=True))
@@ -112,7 +114,7 @@ def _conversion(
         problem += f"; in the target's layout the source is {stored}" * (stored != shapes[0])
     if len(have) > 1 and sorted(have) == sorted(want):
         hint = "'same' or 'transposed' in layouts="
-        if len(have) > 2 + stacked and a.form.role == b.form.role == "matrix":
+        if len(have) > 2 + stacked and a.layout.category == b.layout.category == "matrix":
             hint += ", or 'conv_transpose' or 'conv_transpose_kernel' for a transposed convolution"
         raise _Misfit(
             f"{problem}. If only the order differs, say {hint}; "
@@ -128,13 +130,6 @@ def _is_float(part: ModelArray) -> bool:
 
 def _squeezed(shape: Shape) -> Shape:
     return tuple(length for length in shape if length != 1)
-
-
-def _splits_one_axis(a: Shape, b: Shape) -> bool:
-    """As attention does, with (width, heads, head width) for (width, width)."""
-    coarse, fine = sorted((a, b), key=len)
-    merged = ((*fine[:i], math.prod(fine[i : i + 2]), *fine[i + 2 :]) for i in range(len(fine) - 1))
-    return coarse in merged
 
 
 def _with_ones_of(shape: Shape, other: Shape) -> Shape | None:

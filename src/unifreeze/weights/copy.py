@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding
 
+from unifreeze.backends.protocol import ForeignArray
 from unifreeze.errors import SpecError
 from unifreeze.weights.conversions import Conversion, constant
 from unifreeze.weights.model import Arrays, Model, ModelArray
@@ -44,7 +45,8 @@ def _filled(source: Arrays, target: Model, j: int, conversions: list[Conversion]
         if first is not conversion and place.tobytes() != value.tobytes():
             raise SpecError(
                 f"'{part}' is tied in the target, but '{source.parts[first.source.part]}' and "
-                f"'{source.parts[conversion.source.part]}' differ in the source. Leave one of them out."
+                f"'{source.parts[conversion.source.part]}' differ in the source. "
+                "Leave one of them out."
             )
         place[...] = value
     if kept is not None:
@@ -58,7 +60,7 @@ def _value(source: Arrays, conversion: Conversion, target: ModelArray) -> np.nda
         return np.asarray(settled)
     array = source.read(i) if part.statistic == target.statistic else source.statistic(i)
     array = array[(*conversion.source.where, ...)]
-    return array if target.role == "transient" else conversion.forward(array)
+    return array if target.purpose == "transient" else conversion.forward(array)
 
 
 def _cast(value: np.ndarray, dtype: np.dtype, part: ModelArray) -> np.ndarray:
@@ -77,6 +79,8 @@ def _cast(value: np.ndarray, dtype: np.dtype, part: ModelArray) -> np.ndarray:
 
 
 def _place(array: Any, like: Any) -> Any:
+    if isinstance(like, ForeignArray):
+        return like.like(array)
     if isinstance(like, np.ndarray):
         return array
     if isinstance(like, (np.generic, bool, int, float, complex)):

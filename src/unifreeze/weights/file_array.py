@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from unifreeze.backends.protocol import ForeignArray
 from unifreeze.errors import CheckpointError, SpecError, import_extra
 
 
 @dataclass(frozen=True, eq=False)
-class FileArray:
+class FileArray(ForeignArray):
     """A leaf of a checkpoint. It has a shape and a dtype, which is all that a plan needs."""
 
     file: Path
@@ -28,9 +29,6 @@ class FileArray:
             if (array.shape, array.dtype) != (self.shape, self.dtype):
                 raise ValueError(f"it is not the {self.dtype}{list(self.shape)} that was listed")
         return array
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(self.read(), dtype)
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from unifreeze.errors import CheckpointError
+from unifreeze.view.paths import split_keys
 from unifreeze.weights import formats
 from unifreeze.weights.file_array import reading
 from unifreeze.weights.formats import Listing
@@ -123,7 +124,7 @@ def _unboxed(listing: Listing) -> Listing:
     """Split flat names, and drop the `value` under which a box or a variable writes its array."""
     split: Listing = {}
     for keys, array in listing.items():
-        parts = tuple(re.split(r"[./]", keys[0])) if len(keys) == 1 else keys
+        parts = split_keys(keys) if len(keys) == 1 else keys
         if (other := split.setdefault(parts, array)) is not array:
             raise CheckpointError(
                 f"{array.file}: '{other.name}' and '{array.name}' have the same path"

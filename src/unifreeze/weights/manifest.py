@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from unifreeze.backends.layouts import WeightLayout, arrangement
+from unifreeze.backends.layouts import CONVOLUTIONS, Arrangement, WeightLayout, arrangement
+from unifreeze.backends.protocol import Backend
+from unifreeze.backends.registry import BUILT_IN, backend_of_family, family_of, statistic_finder
 from unifreeze.errors import CheckpointError
 from unifreeze.regions.region import Region, positions
-from unifreeze.view.leaf import dotted
+from unifreeze.view.paths import dotted
 from unifreeze.weights.conversions import common
 from unifreeze.weights.file_array import reading
 from unifreeze.weights.files import FORMAT_KEY, SPEC_KEY
@@ -52,12 +54,51 @@ def digests(part: ModelArray, saved: Region | None, array: np.ndarray) -> tuple[
         return [whole] if part.stack is None else np.moveaxis(whole, part.stack, 0)
 
     def digest(layer: np.ndarray) -> str:
-        if part.form.role in ("matrix", "table"):
-            layer = common(layer, arrangement(part.form, layer.ndim, 0, part.form.layer))
+        if part.layout.category in ("matrix", "table"):
+            layer = common(layer, _arrangement(part.layout, layer.ndim))
         return hashlib.sha256(np.ascontiguousarray(layer).data).hexdigest()[:16]
 
     pairs = zip(layers(bits), layers(gone), strict=True)
     return tuple(None if trained.all() else digest(layer) for layer, trained in pairs)
+
+
+def recordable(part: ModelArray) -> WeightLayout:
+    """The layout of `part` as format 1 can say it, which is without a meaning for each axis.
+
+    A convolution that its own family does not explain is recorded as one of a built-in family
+    that stores it alike. Any other such array is recorded as having no known order.
+    """
+    own, plain = part.layout, part.layout._replace(axes=())
+    if own.category != "matrix" or (not own.axes and _built_in(own.family)):
+        return plain
+    rank = len(own.axes) or len(part.shape) - (part.stack is not None)
+    others = (
+        WeightLayout(family_of(b), b.weight_name or "", "matrix", b.layout, layer, typed=True)
+        for b in BUILT_IN
+        for layer in b.transposed_axes
+        if rank > 2 and own.layer in CONVOLUTIONS[1:]
+    )
+    wanted = arrangement(own, rank, 0, own.layer)
+    fitting = (layout for layout in (plain, *others) if _arrangement(layout, rank) == wanted)
+    return next(fitting, plain._replace(order=None))
+
+
+def _built_in(family: str) -> Backend | None:
+    return next((backend for backend in BUILT_IN if family_of(backend) == family), None)
+
+
+def _arrangement(layout: WeightLayout, rank: int) -> Arrangement:
+    """The order in which format 1 hashes one layer. No registered backend may change it."""
+    is_usual = not _built_in(layout.family) or (rank == 2 and layout.order == "out_in")
+    return arrangement(layout, rank, 0, None if is_usual else layout.layer)
+
+
+def _shares_names(family: str) -> bool:
+    """Where two families have the same names, `sure` is about the family and not the layer."""
+    own = _built_in(family)
+    return any(
+        own and b.weight_name == own.weight_name and family_of(b) != family for b in BUILT_IN
+    )
 
 
 def _rounded(array: np.ndarray) -> np.ndarray:
@@ -116,25 +157,26 @@ def _checksum(found: Mapping[str, str], arrays: Mapping[str, np.ndarray]) -> str
 
 def _encode(record: SavedArray) -> dict[str, Any]:
     """The schema of format 1. Users' files have these keys, whatever the classes call them."""
-    part, form = record.part, record.part.form
+    part, layout = record.part, record.part.layout
+    is_proven = layout.category == "matrix" and not layout.guessed
     return {
         "path": part.path,
         "names": part.names,
         "ties": part.ties,
         "shape": part.shape,
         "dtype": part.dtype,
-        "role": part.role,
+        "role": part.purpose,
         "form": {
-            "family": form.family,
-            "name": form.name,
-            "role": form.role,
-            "order": form.order,
-            "layer": form.layer,
-            "sure": form.sure,
-            "gpt2": form.gpt2,
+            "family": layout.family,
+            "name": layout.name,
+            "role": layout.category,
+            "order": layout.order,
+            "layer": layout.layer,
+            "sure": layout.typed or (is_proven and _shares_names(layout.family)),
+            "gpt2": layout.may_be_reversed,
         },
         "stack": part.stack,
-        "statistic": part.statistic,
+        "statistic": part.statistic.name if part.statistic else (),
         "momentum": part.momentum,
         "saved": record.saved and record.saved.boxes,
         "digests": record.digests,
@@ -143,21 +185,29 @@ def _encode(record: SavedArray) -> dict[str, Any]:
 
 def _decode(record: dict[str, Any]) -> SavedArray:
     fields = {key: _with_tuples(value) for key, value in record.items()}
-    form = fields["form"]
-    part = ModelArray(
-        path=fields["path"],
-        names=fields["names"],
-        ties=fields["ties"],
-        shape=fields["shape"],
-        dtype=fields["dtype"],
-        role=fields["role"],
-        form=WeightLayout(
-            *(form[key] for key in ("family", "name", "role", "order", "layer", "sure", "gpt2"))
-        ),
-        stack=fields["stack"],
-        statistic=fields["statistic"],
-        momentum=fields["momentum"],
+    form, family = fields["form"], fields["form"]["family"]
+    layout = WeightLayout(
+        family=family,
+        name=form["name"],
+        category=form["role"],
+        order=form["order"],
+        layer=form["layer"],
+        typed=form["sure"] and not _shares_names(family),
+        guessed=not form["sure"],
+        may_be_reversed=form["gpt2"],
     )
+    statistic = (
+        statistic_finder(backend_of_family(family))(fields["path"]) if fields["statistic"] else None
+    )
+    if fields["statistic"] and statistic is None:
+        raise CheckpointError(
+            f"the file has the statistic '{dotted(fields['path'])}' of the backend {family!r}. "
+            "Register that backend first."
+        )
+    plain = {
+        key: fields[key] for key in ("path", "names", "ties", "shape", "dtype", "stack", "momentum")
+    }
+    part = ModelArray(**plain, purpose=fields["role"], layout=layout, statistic=statistic)
     saved = None if fields["saved"] is None else Region(part.shape, fields["saved"])
     return SavedArray(part, saved, fields["digests"])
 

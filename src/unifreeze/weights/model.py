@@ -11,21 +11,21 @@ import numpy as np
 from jax.core import Tracer
 
 from unifreeze.backends.flat import flatten
-from unifreeze.backends.layouts import WeightLayout, forms
-from unifreeze.backends.running import STATISTICS, WARM, Statistic, momenta, split_statistic
+from unifreeze.backends.layouts import WeightLayout, weight_layouts
+from unifreeze.backends.protocol import SETTLED, ForeignArray
 from unifreeze.backends.train_state import is_transient, open_train_state
 from unifreeze.errors import SpecError
-from unifreeze.view.leaf import Leaf, LeafType, Path, dotted
+from unifreeze.view.leaf import Leaf, LeafType, Statistic
 from unifreeze.view.outline import Outline
+from unifreeze.view.paths import Path, dotted
 from unifreeze.view.view import View
-from unifreeze.weights.file_array import FileArray
 
 Purpose = Literal["parameter", "extra", "fixed", "state", "transient"]
 Value = TypeVar("Value")
 
 
 class ModelArray(NamedTuple):
-    """One array. It holds plain data only, since `save` writes it down."""
+    """One array of a model, without its values. `save` writes all of this down."""
 
     path: Path
     """Its common path. State has the path that it would have inside its layer."""
@@ -34,21 +34,16 @@ class ModelArray(NamedTuple):
     ties: tuple[Path, ...]
     shape: tuple[int, ...]
     dtype: str
-    role: Purpose
-    form: WeightLayout
+    purpose: Purpose
+    layout: WeightLayout
     stack: int | None
     """The axis that counts layers, if the model shows one by itself."""
-    statistic: Path = ()
-    """A key into `STATISTICS`."""
-    momentum: float | None = None
-
-    @property
-    def meaning(self) -> Statistic | None:
-        return STATISTICS.get(self.statistic)
+    statistic: Statistic | None
+    momentum: float | None
 
     @property
     def layer(self) -> Path:
-        return split_statistic(self.path)[0]
+        return _layer_of(self.path, self.statistic)
 
     def __str__(self) -> str:
         return dotted(self.path)
@@ -63,18 +58,17 @@ class Arrays:
     def statistic(self, i: int) -> np.ndarray:
         """A running statistic as inference uses it."""
         part, value = self.parts[i], self.read(i)
-        if part.meaning is None or part.meaning.debiased_by == ():
+        if not (part.statistic and part.statistic.debiased):
             return value
-        wanted = (part.layer, part.meaning.debiased_by)
         counters = [
             j
             for j, other in enumerate(self.parts)
-            if other.statistic and (other.layer, other.statistic) == wanted
+            if other.statistic and other.statistic.constant and other.layer == part.layer
         ]
         count = (
             self.read(min(counters, key=lambda j: len(self.parts[j].path))) if counters else None
         )
-        if count is not None and np.all((count == 0) | (count >= WARM)):
+        if count is not None and np.all((count == 0) | (count >= SETTLED)):
             return value
         if count is None or part.momentum is None:
             raise SpecError(
@@ -101,11 +95,8 @@ class Model:
         ]
         if not self.leaves:
             raise SpecError(f"the {what} holds no arrays: {repr(tree)[:80]}")
-        stored = forms(self.tree, flat, self.outline, guessed=backend is None)
-        momentum = momenta(self.tree)
-        self.parts = [
-            _part(self.outline, i, stored[i], momentum.get(id(flat.values[i]))) for i in self.leaves
-        ]
+        layouts = weight_layouts(self.outline)
+        self.parts = [_part(self.outline, i, layouts[i]) for i in self.leaves]
         self.values = [flat.values[i] for i in self.leaves]
         self.arrays = Arrays(self.parts, self._read)
         self._what = what
@@ -114,18 +105,23 @@ class Model:
         return {i: by_leaf[leaf] for i, leaf in enumerate(self.leaves) if leaf in by_leaf}
 
     def has_value(self, i: int) -> bool:
-        return not isinstance(self.values[i], jax.ShapeDtypeStruct)
+        value = self.values[i]
+        return (
+            value.has_values
+            if isinstance(value, ForeignArray)
+            else not isinstance(value, jax.ShapeDtypeStruct)
+        )
 
     def rebuild(self, changed: dict[int, Any]) -> Any:
+        """The model with these parts changed. Foreign arrays are copied, as they may be mutable."""
         values = list(self.flat.values)
-        for i, value in changed.items():
-            values[self.leaves[i]] = value
+        for i, leaf in enumerate(self.leaves):
+            if i in changed or isinstance(values[leaf], ForeignArray):
+                values[leaf] = changed[i] if i in changed else values[leaf].copy()
         return self._put_back(self.flat.rebuild(values))
 
     def _read(self, i: int) -> np.ndarray:
         value = self.values[i]
-        if isinstance(value, FileArray):
-            return value.read()
         if not self.has_value(i) or isinstance(value, Tracer):
             raise SpecError(f"'{self.parts[i]}' in the {self._what} is a shape without values")
         if isinstance(value, jax.Array):
@@ -138,18 +134,18 @@ class Model:
         return np.asarray(value)
 
 
-def _part(outline: Outline, i: int, form: WeightLayout, momentum: float | None) -> ModelArray:
+def _part(outline: Outline, i: int, layout: WeightLayout) -> ModelArray:
     view = outline.view
     leaf, node = view.leaves[i], view.node(i)
     own = leaf.home or leaf.address
     path = _common(view, own)
-    layer, statistic = split_statistic(own)
+    layer = _layer_of(own, leaf.statistic)
     names = [own, own[:-1] + path[-1:], path]
     if leaf.home and leaf.address[-1:] == own[-1:] and not own[-1].isdigit():
         # With its collection, unless the address is a mere position in a store of state.
         names.insert(0, leaf.address)
-    if meaning := STATISTICS.get(statistic):
-        names += [(*place, meaning.of) for place in (layer, _common(view, layer))]
+    if leaf.statistic:
+        names += [(*place, leaf.statistic.common_name) for place in (layer, _common(view, layer))]
     holder = view.find(layer) if leaf.home else node
     stack = holder and outline.stacks.at(holder)
     return ModelArray(
@@ -158,15 +154,19 @@ def _part(outline: Outline, i: int, form: WeightLayout, momentum: float | None) 
         tuple(_common(view, alias) for alias in leaf.aliases),
         leaf.shape,
         str(leaf.dtype),
-        _role(leaf, view),
-        form,
+        _purpose(leaf, view),
+        layout,
         stack.axis if stack and leaf.shape[:1] == (stack.length,) else None,
-        statistic,
-        momentum,
+        leaf.statistic,
+        leaf.info.momentum,
     )
 
 
-def _role(leaf: Leaf, view: View) -> Purpose:
+def _layer_of(path: Path, statistic: Statistic | None) -> Path:
+    return path[: -len(statistic.name) if statistic else -1]
+
+
+def _purpose(leaf: Leaf, view: View) -> Purpose:
     if is_transient(leaf, view.index):
         return "transient"
     if leaf.can_train:

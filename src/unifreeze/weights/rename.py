@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from unifreeze.errors import SpecError
-from unifreeze.view.leaf import Path, dotted
+from unifreeze.view.paths import Path, dotted, split_keys
 
 Renames = Mapping[str, str | Sequence[str]]
 
@@ -124,7 +124,7 @@ def _fill(template: str, captured: list[str]) -> str:
 
 
 def _segments(text: str) -> Path:
-    return tuple(part for part in re.split(r"[./]", text.strip()) if part not in ("", "~"))
+    return tuple(filter(None, split_keys([text.strip()])))
 
 
 def _no_match(entry: str, spellings: Sequence[Sequence[Path]]) -> SpecError:

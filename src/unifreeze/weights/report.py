@@ -11,7 +11,7 @@ _SHORT = 12
 
 
 @dataclass(frozen=True, repr=False)
-class Report:
+class TransferReport:
     """Common paths, by what happened to them. Print it for a log."""
 
     copied: tuple[str, ...]

@@ -14,7 +14,7 @@ from unifreeze.weights.copy import fill
 from unifreeze.weights.files import read_checkpoint, saved_spec
 from unifreeze.weights.model import Model, ModelArray
 from unifreeze.weights.rename import Renames
-from unifreeze.weights.report import Report, listed, ordered
+from unifreeze.weights.report import TransferReport, listed, ordered
 from unifreeze.weights.select import Selectors, choose, choose_layouts
 
 
@@ -28,7 +28,7 @@ def transfer(
     layouts: Mapping[str, str] | None = None,
     backend: str | None = None,
     source_backend: str | None = None,
-) -> tuple[Any, Report]:
+) -> tuple[Any, TransferReport]:
     """`target` with the weights of `source`, and a report of what went where.
 
     Every array of the target must be filled or named in `reset`, or an error lists those that
@@ -58,10 +58,10 @@ def transfer(
         raise SpecError(f"grow takes whole arrays, not a slice of '{cut[0]}'")
 
     def is_wanted(end: ArrayOrLayer) -> bool:
-        return parts[end.part].role != "transient" and not _is_covered(end, kept)
+        return parts[end.part].purpose != "transient" and not _is_covered(end, kept)
 
     # Random state and caches stay the target's own, and are copied only if it has none.
-    empty = {j for j, x in enumerate(parts) if x.role == "transient" and not theirs.has_value(j)}
+    empty = {j for j, x in enumerate(parts) if x.purpose == "transient" and not theirs.has_value(j)}
 
     pairs = align(ours.parts, parts, rename)
     unused = ordered(end.text(ours.parts) for end in spare(ours.parts, [p.source for p in pairs]))
@@ -80,7 +80,7 @@ def transfer(
         )
     if sections:
         raise MismatchError("\n\n".join(["the source does not fit the target.", *sections]))
-    report = Report(
+    report = TransferReport(
         ordered(str(parts[x.target.part]) for x in conversions if x.target.part not in grown),
         ordered(str(parts[j]) for j in grown),
         ordered(str(parts[j]) for j in kept),
@@ -117,8 +117,8 @@ def spare(parts: Sequence[ModelArray], used: Sequence[ArrayOrLayer]) -> list[Arr
     return [
         end
         for end in unpaired(parts, used)
-        if (part := parts[end.part]).role != "transient"
-        and not (part.meaning and not part.meaning.usable and part.layer in crossed)
+        if (part := parts[end.part]).purpose != "transient"
+        and not (part.statistic and not part.statistic.usable and part.layer in crossed)
     ]
 
 

@@ -1,17 +1,21 @@
-"""What the four frameworks share: the marks, and what to say of a layer that ignores its own."""
+"""What the backends share for making BatchNorm layers use their running statistics.
+
+Each layer gets a mark that travels with its parameters. So it is found again in any scan, and a
+function that was traced with other marks, or with none, is traced anew.
+"""
 
 import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from unifreeze.backends.protocol import Keys, NormLayers
 from unifreeze.errors import warn
-from unifreeze.view.leaf import Path
 
 MARK = "unifreeze_held"
 
@@ -24,15 +28,46 @@ class Always:
     held: bool
 
 
-HELD, FREE = Always(True), Always(False)
-
 Mark = Any
-"""`HELD`, `FREE`, or booleans shaped like the layer's parameters: true where they are frozen."""
+"""An `Always`, or booleans shaped like the layer's parameters: true where they are frozen."""
 
-Decide = Callable[[Path], Mark]
-"""Gives the mark for the layer at these keys."""
+_PARAMETERS = frozenset({"scale", "bias", "offset", "gamma", "beta", MARK})
 
 _holds = contextvars.ContextVar("holds", default=0)
+
+
+def mark_for(keys: Keys, layers: NormLayers) -> Mark:
+    held = layers.held(keys)
+    return Always(held) if isinstance(held, bool) else held
+
+
+def mark_dict(node: Any, keys: Keys, layers: NormLayers, owner: Keys | None) -> Any:
+    """`node` with a mark, if it is a dict of a norm's parameters, and otherwise `None`.
+
+    A layer without parameters takes its mark among its statistics. If `node` may be those,
+    `owner` is where its parameters would be.
+    """
+    if not (isinstance(node, Mapping) and node) or any(
+        isinstance(x, Mapping) for x in node.values()
+    ):
+        return None
+    if not node.keys() <= _PARAMETERS:
+        if owner is None or layers.has_parameters(owner):
+            return None
+        keys = owner
+    return _like(node, {**node, MARK: mark_for(keys, layers)})
+
+
+def is_marked_dict(node: Any) -> bool:
+    return isinstance(node, Mapping) and MARK in node
+
+
+def unmark_dict(node: Any) -> Any:
+    return _like(node, {k: node[k] for k in node if k != MARK}) if is_marked_dict(node) else None
+
+
+def _like(node: Any, entries: dict[Any, Any]) -> Any:
+    return entries if isinstance(node, dict) else type(node)(entries)
 
 
 def is_free(mark: Mark) -> bool:
@@ -85,8 +120,8 @@ def held_class(original: Any, holding: Any) -> type:
 
 def warn_unknown(name: str) -> None:
     warn(
-        f"hold_norms cannot hold {name}: it is frozen and has statistics, but does not run the "
-        "BatchNorm of Haiku, Flax or Equinox. Switch it to its running statistics yourself."
+        f"hold_norms cannot hold {name}: it is frozen and has statistics, but does not run its "
+        "framework's BatchNorm. Switch it to its running statistics yourself."
     )
 
 

@@ -1,0 +1,31 @@
+"""Checking what the user gives for each group against the groups of a plan."""
+
+import difflib
+from collections.abc import Collection
+
+from unifreeze.errors import SpecError
+from unifreeze.planning.plan import Plan
+from unifreeze.spec.syntax import FROZEN, TRAIN
+
+
+def check_groups(given: Collection[str], plan: Plan, what: str) -> None:
+    """Raise unless each group that needs one has a `what`, and each of those has a group."""
+    # Rules may leave nothing in the default group, which then needs none.
+    is_default_used = any(piece.label == TRAIN for pieces in plan.pieces for piece in pieces)
+    problems = [
+        f"the group {group!r} has no {what}. There is one for: {', '.join(map(repr, given))}."
+        for group in plan.groups
+        if group not in given and (group != TRAIN or is_default_used)
+    ]
+    for name in given:
+        if name == FROZEN:
+            problems.append(f"{FROZEN!r} takes no {what}: what is frozen never changes.")
+        elif name not in plan.groups:
+            close = difflib.get_close_matches(str(name), plan.groups, 1)
+            problems.append(
+                f"the {what} {name!r} has no group. The spec has: "
+                f"{', '.join(map(repr, plan.groups)) or 'none'}."
+                + "".join(f" Did you mean {group!r}?" for group in close)
+            )
+    if problems:
+        raise SpecError("\n".join(problems))

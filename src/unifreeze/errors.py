@@ -6,6 +6,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from unifreeze.text import printable
+
 _PACKAGE = str(Path(__file__).parent)
 
 
@@ -55,21 +57,17 @@ def warn(message: str) -> None:
     warnings.warn(_printable_lines(message), SpecWarning, stacklevel=level)
 
 
-def import_extra(module: str, extra: str, needed_by: str = "this") -> Any:
+def import_extra(module: str, extra: str, file: object = None) -> Any:
     """Import an optional dependency, or raise an error that names the extra to install."""
     try:
         return importlib.import_module(module)
     except ImportError as cause:
+        what = "this" if file is None else f"{file}: this format"
         error = MissingExtraError(
-            f"{needed_by} needs {module} ({cause}). Install unifreeze's '{extra}' extra."
+            f"{what} needs {module} ({cause}). Install unifreeze's '{extra}' extra."
         )
         error.extra = extra
         raise error from cause
-
-
-def printable(text: str) -> str:
-    """`text` with escapes for control characters, which a model's keys may hold."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def _printable_lines(text: str) -> str:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.core import Tracer
 from jax.extend.core import jaxpr_as_fun
 
+from unifreeze.autodiff.primitives import RULES
 from unifreeze.autodiff.replay import Replay
 from unifreeze.autodiff.values import Sliced, Value, array_of, value_of
 from unifreeze.regions.region import Region
@@ -92,7 +93,7 @@ def _rewritten(
     of_arrays: Callable[..., Any], wholes: dict[int, Any], value_and_grad: Callable[..., Any]
 ) -> tuple[Any, dict[int, str]]:
     forward, shapes = jax.make_jaxpr(of_arrays, return_shape=True)(wholes)
-    replay = Replay()
+    replay = Replay(RULES)
 
     def replayed(values: dict[int, Value]) -> Any:
         for i, value in values.items():

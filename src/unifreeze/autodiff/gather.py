@@ -13,7 +13,7 @@ from jax.extend.core import JaxprEqn
 
 from unifreeze.autodiff import jaxprs
 from unifreeze.autodiff.values import Sliced, Trained, Value, array_of
-from unifreeze.regions.region import Intervals
+from unifreeze.regions.intervals import Intervals
 
 
 def gather(eqn: JaxprEqn, table: Value, indices: Value) -> list[Value] | None:

@@ -98,8 +98,7 @@ class _Model:
         result_trees = []
 
         def on_arrays(arrays: list[Any], batch_arrays: list[Any], fresh_arrays: list[Any]) -> Any:
-            given = dict(zip(self._positions, arrays, strict=True))
-            params = self._flat.rebuild(given.get(i, x) for i, x in enumerate(self._flat.values))
+            params = self._flat.replaced(dict(zip(self._positions, arrays, strict=True)))
             kwargs = fresh.others.fill(fresh_arrays)
             changes = watch((params, kwargs))
             result = fn(params, *batch.others.fill(batch_arrays), **kwargs)

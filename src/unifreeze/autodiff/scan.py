@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +12,9 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 
 from unifreeze.autodiff import jaxprs
-from unifreeze.autodiff.values import Sliced, Trained, Value, array_of, clip, trains
-
-if TYPE_CHECKING:
-    from unifreeze.autodiff.replay import Replay
+from unifreeze.autodiff.replay import Replay
+from unifreeze.autodiff.values import Sliced, Trained, Value, array_of, trains
+from unifreeze.regions.intervals import clip
 
 # Each segment compiles the body again. Five allow two separate runs of trained layers.
 _MAX_SEGMENTS = 5
@@ -26,7 +25,7 @@ _SHORT = 2
 
 
 def cut_scan(
-    replay: "Replay", eqn: JaxprEqn, args: list[Value], wanted: list[bool]
+    replay: Replay, eqn: JaxprEqn, args: list[Value], wanted: list[bool]
 ) -> list[Value] | None:
     n_consts, n_carry = jaxprs.scan_arity(eqn)
     consts, stacks = args[:n_consts], args[n_consts + n_carry :]
@@ -56,7 +55,7 @@ def _segments(stacks: Sequence[Value], length: int) -> list[tuple[int, int]]:
 
 
 def _run_segment(
-    replay: "Replay",
+    replay: Replay,
     eqn: JaxprEqn,
     consts: list[Value],
     carry: list[Value],
@@ -97,7 +96,7 @@ def _run_segment(
     return mark(last), mark(outputs)
 
 
-def _live_layers(replay: "Replay", stack: Value, start: int, stop: int) -> Trained | None:
+def _live_layers(replay: Replay, stack: Value, start: int, stop: int) -> Trained | None:
     """Layers `start` to `stop` of a stack, or `None` if they are frozen."""
     if isinstance(stack, Trained):
         return Trained(lax.slice_in_dim(stack.array, start, stop))

@@ -12,10 +12,12 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from unifreeze.autodiff import jaxprs
 from unifreeze.autodiff.mincut import minimum_cut
+from unifreeze.autodiff.primitives import RULES
 from unifreeze.autodiff.replay import Replay
 from unifreeze.autodiff.values import array_of, value_of
 from unifreeze.errors import SpecError
 from unifreeze.regions.region import Region
+from unifreeze.view.leaf import is_key
 
 # Never repeated to store less. Without this the smallest cut is nearly always the batch itself.
 _COSTLY = re.compile(
@@ -118,7 +120,8 @@ def _flat_jaxpr(
             for i, (array, region) in enumerate(zip(model, regions, strict=True))
         ]
         everything = [True] * len(traced.out_avals)
-        results = Replay(flatten=True).run(traced, values + jax.tree.leaves(others), everything)
+        replay = Replay(RULES, flatten=True)
+        results = replay.run(traced, values + jax.tree.leaves(others), everything)
         return list(map(array_of, results))
 
     lives = jax.eval_shape(lambda model: take_lives(model, regions), model)
@@ -147,7 +150,7 @@ def _descendants(eqns: Sequence[JaxprEqn], roots: Iterable[Var]) -> set[Var]:
 
 def _is_key(var: Any) -> bool:
     raw = var.aval.dtype == jnp.uint32 and var.aval.shape[-1:] in ((2,), (4,))
-    return raw or jnp.issubdtype(var.aval.dtype, jax.dtypes.prng_key)
+    return raw or is_key(var.aval)
 
 
 def _moving_state(eqns: Sequence[JaxprEqn], state: list[Var], results: Sequence[Any]) -> list[Var]:

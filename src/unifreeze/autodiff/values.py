@@ -8,7 +8,8 @@ from typing import Any
 import jax
 from jax import lax
 
-from unifreeze.regions.region import Box, Intervals, Region
+from unifreeze.regions.intervals import Box, clip, count_before, merged
+from unifreeze.regions.region import Region
 
 
 @jax.tree_util.register_dataclass
@@ -50,9 +51,8 @@ class Sliced:
         box = tuple(map(clip, self.box, starts, stops))
         if not all(box):
             return base
-        live = lax.slice(
-            self.live, list(map(rank, self.box, starts)), list(map(rank, self.box, stops))
-        )
+        first, last = (list(map(count_before, self.box, ends)) for ends in (starts, stops))
+        live = lax.slice(self.live, first, last)
         return Trained(live) if live.shape == base.shape else Sliced(base, live, box, self.source)
 
     def whole_slices(self, axis: int) -> Any:
@@ -70,7 +70,7 @@ def value_of(array: Any, live: Any, region: Region, source: int) -> Value:
     if region.whole:
         return Trained(live)
     # An L shape, say, is widened to the box around it.
-    box = tuple(map(_union, zip(*region.boxes, strict=True)))
+    box = tuple(merged(sum(runs, ())) for runs in zip(*region.boxes, strict=True))
     return Sliced(array, _enlarge(region, Region(region.shape, (box,)), array, live), box, source)
 
 
@@ -84,34 +84,13 @@ def array_of(value: Value) -> Any:
     return value.array if isinstance(value, Trained) else value
 
 
-def clip(runs: Intervals, start: int, stop: int) -> Intervals:
-    """What `runs` has between `start` and `stop`, counted from `start`."""
-    inside = ((max(a, start) - start, min(b, stop) - start) for a, b in runs)
-    return tuple((a, b) for a, b in inside if a < b)
-
-
-def rank(runs: Intervals, position: int) -> int:
-    """How many of the positions in `runs` come before `position`."""
-    return sum(min(b, position) - a for a, b in runs if a < position)
-
-
-def _union(several: Sequence[Intervals]) -> Intervals:
-    merged: list[tuple[int, int]] = []
-    for start, stop in sorted(run for runs in several for run in runs):
-        if merged and start <= merged[-1][1]:
-            merged[-1] = (merged[-1][0], max(stop, merged[-1][1]))
-        else:
-            merged.append((start, stop))
-    return tuple(merged)
-
-
 def _enlarge(region: Region, box_around: Region, array: Any, live: Any) -> Any:
     """`box_around` of `array`, joined, with `live` in the place of `region`."""
     if region == box_around:
         return live
     boxes = tuple(
         tuple(
-            _union([tuple((rank(outer, a), rank(outer, b)) for a, b in runs)])
+            merged((count_before(outer, a), count_before(outer, b)) for a, b in runs)
             for runs, outer in zip(box, box_around.boxes[0], strict=True)
         )
         for box in region.boxes

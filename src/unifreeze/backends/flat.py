@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from unifreeze.backends.protocol import ForeignArray
 from unifreeze.backends.registry import all_backends, backend_named
 from unifreeze.backends.walk import Structure, Visit, Walk
 from unifreeze.errors import SpecError
-from unifreeze.view.leaf import Leaf, LeafType
+from unifreeze.view.leaf import Leaf, LeafType, is_key
 from unifreeze.view.view import View
 
 _BARE = Structure(operator.itemgetter(0), None, (None,))
@@ -32,6 +32,10 @@ class FlatModel:
     def rebuild(self, values: Iterable[Any]) -> Any:
         """A tree of the same type and structure, with other leaves."""
         return self.structure.fill(iter(values))
+
+    def replaced(self, changes: Mapping[int, Any]) -> Any:
+        """The same, with other leaves at some positions."""
+        return self.rebuild(changes.get(i, value) for i, value in enumerate(self.values))
 
     def require_jax(self) -> None:
         """Raise if the model holds arrays that JAX cannot compute with."""
@@ -55,9 +59,8 @@ def flatten(tree: Any, backend: str | None = None) -> FlatModel:
     registered = tuple(map(id, all_backends()))
     known = _views_of(treedef, tuple(map(_signature, values)), backend, registered) if plain else []
     if known:
-        return FlatModel(
-            known[0], values, Structure(treedef.unflatten, None, (None,) * len(values))
-        )
+        structure = Structure(treedef.unflatten, None, (None,) * len(values))
+        return FlatModel(known[0], values, structure)
     structure = walk.open(Visit((), tree))
     structure = structure if isinstance(structure, Structure) else _BARE
     known.append(describe(walk, plain_backend))
@@ -79,7 +82,7 @@ def zero(leaf: Leaf, value: Any) -> Any:
     """The gradient or update of a leaf that does not move."""
     if leaf.type is LeafType.SETTING:
         return None
-    if leaf.dtype == jax.dtypes.float0 or jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+    if leaf.dtype == jax.dtypes.float0 or is_key(leaf):
         # Norms and sums over a tree of gradients fail on both of these dtypes.
         return jnp.zeros(leaf.shape, jnp.float32)
     return jnp.zeros_like(value, jax.dtypes.canonicalize_dtype(leaf.dtype))

@@ -30,9 +30,6 @@ class Haiku(Backend):
         Statistic(("var_ema", "counter"), "var", usable=False, constant=SETTLED),
     )
 
-    def types(self) -> tuple[type, ...]:
-        return ()
-
     def recognises_dict(self, layer_keys: Collection[str], leaf_names: Collection[str]) -> bool:
         if "kernel" in leaf_names or "weight" in leaf_names:
             return False

@@ -121,7 +121,7 @@ class NormLayers(Protocol):
 class Backend:
     """Teaches unifreeze one framework or container. Subclass it and call `register_backend`.
 
-    It needs a `name`, `types` and `read`. The rest is optional.
+    It needs a `name`, and for containers of its own `types` and `read`. The rest is optional.
 
     Attributes:
         name: What `backend=` and error messages call it.
@@ -154,8 +154,8 @@ class Backend:
     reversed_layers: Collection[str] = ()
 
     def types(self) -> tuple[type, ...]:
-        """The classes of the containers that it reads."""
-        raise NotImplementedError
+        """The classes of the containers that it reads. One that knows only dicts has none."""
+        return ()
 
     def read(self, node: Any) -> Contents:
         """Open one container. Containers among its entries are opened in their turn."""

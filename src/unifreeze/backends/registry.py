@@ -1,7 +1,9 @@
 """Which backends exist, and which of them are awake."""
 
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
+
+import jax
 
 from unifreeze.backends.equinox import Equinox
 from unifreeze.backends.haiku import Haiku
@@ -10,7 +12,7 @@ from unifreeze.backends.nnx import NNX
 from unifreeze.backends.protocol import Backend
 from unifreeze.backends.torch import Torch
 from unifreeze.errors import SpecError
-from unifreeze.view.leaf import Statistic
+from unifreeze.view.leaf import EntryInfo, Statistic
 from unifreeze.view.paths import Path
 
 
@@ -22,9 +24,6 @@ class _Pytree(Backend):
         Statistic(("moving_mean",), "mean"),
         Statistic(("moving_variance",), "var"),
     )
-
-    def types(self) -> tuple[type, ...]:
-        return ()
 
     def guess_state(self, layer: str, leaf_names: Collection[str]) -> Collection[str]:
         return [name for name in leaf_names if name.startswith(("moving_mean", "moving_var"))]
@@ -99,3 +98,10 @@ class ActiveBackends:
 
     def claims(self, node: object) -> bool:
         return self.owner(node) is not None
+
+    def axis_names(self, node: object) -> tuple[Hashable, ...]:
+        """The names that `node` gives the axes of its array, if it is a box around just one."""
+        owner = self.owner(node)
+        if owner is None or len(jax.tree.leaves(node)) != 1:
+            return ()
+        return owner.read(node).info.get((), EntryInfo()).axis_names

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from unifreeze.backends.protocol import read_children
-from unifreeze.view.leaf import Leaf, LeafType
+from unifreeze.view.leaf import Leaf, LeafType, is_key
 
 _OF_THE_RUN = frozenset(
     {"step", "opt_state", "dynamic_scale", "rngs"}
@@ -48,14 +48,11 @@ def open_train_state(tree: Any) -> tuple[Any, Callable[[Any], Any]]:
 
 def is_transient(leaf: Leaf, index: Mapping[tuple[str, ...], int]) -> bool:
     """Whether it belongs to a run and not to the model: random state, a cache, a step count."""
-    if leaf.info.transient or (
-        leaf.collection and leaf.address[leaf.collection - 1] in _OF_THE_RUN
-    ):
+    collection = leaf.address[leaf.collection - 1] if leaf.collection else None
+    if leaf.info.transient or collection in _OF_THE_RUN or is_key(leaf):
         return True
     if leaf.type is LeafType.PARAMETER or leaf.dtype is None or not leaf.address:
         return False
-    if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-        return True
     *layer, name = leaf.address
     if name == "count" and (*layer, "key") in index:  # An NNX stream.
         return True

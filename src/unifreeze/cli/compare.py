@@ -5,9 +5,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from unifreeze.porting.slices import runs_of
-from unifreeze.regions.grid import Grid
-from unifreeze.regions.region import Box, Intervals, Region
+from unifreeze.regions.grid import Pick, as_mask, minus, region_of
+from unifreeze.regions.intervals import Box, Intervals, where_true
+from unifreeze.regions.region import Region
 
 # Wide copies are made of this many elements at a time.
 _CHUNK = 2**20
@@ -46,9 +46,7 @@ def compare(before: np.ndarray, after: np.ndarray, trained: Region | None) -> Di
         return Difference()
     frozen = changed
     if trained is not None:
-        grid = Grid.of([trained])
-        held = np.broadcast_to(grid.spread(~grid.covered(trained)), after.shape)
-        frozen = 0 if trained.whole else int(np.count_nonzero(moved & held[overlap]))
+        frozen -= changed if trained.whole else int(np.sum(moved & as_mask(trained)[overlap]))
     box = tuple(_runs(moved, axis) for axis in range(moved.ndim))
     return Difference(changed, frozen, not_finite, largest, box)
 
@@ -59,11 +57,9 @@ def frozen_beyond(shape: tuple[int, ...], other: tuple[int, ...], trained: Regio
         return False
     if len(shape) != len(other):
         return True
-    beyond = [((axis, ((other[axis], n),)),) for axis, n in enumerate(shape) if n > other[axis]]
-    if trained is None:
-        return bool(beyond)
-    grid = Grid(shape, [*beyond, *(tuple(enumerate(box)) for box in trained.boxes)])
-    return any((grid.mask(cuts) & ~grid.covered(trained)).any() for cuts in beyond)
+    beyond = [Pick(((a, ((other[a], n),)),)) for a, n in enumerate(shape) if n > other[a]]
+    region = region_of(shape, beyond)
+    return bool(region and minus(region, [trained] if trained else []))
 
 
 def _differ(old: np.ndarray, new: np.ndarray) -> np.ndarray:
@@ -85,4 +81,4 @@ def _wide(array: np.ndarray) -> np.ndarray:
 
 
 def _runs(moved: np.ndarray, axis: int) -> Intervals:
-    return runs_of(moved.any(axis=tuple(i for i in range(moved.ndim) if i != axis)))
+    return where_true(moved.any(axis=tuple(i for i in range(moved.ndim) if i != axis)))

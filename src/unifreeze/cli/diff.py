@@ -13,10 +13,11 @@ from unifreeze.backends.flat import flatten
 from unifreeze.cli import inputs
 from unifreeze.cli.compare import Difference, compare, frozen_beyond
 from unifreeze.cli.outcome import Exit, Failure, Result
-from unifreeze.errors import SpecError, import_extra, printable, warn
+from unifreeze.errors import SpecError, import_extra, warn
 from unifreeze.planning.plan import plan
 from unifreeze.regions.region import Region
 from unifreeze.spec.rules import Rules
+from unifreeze.text import printable, table
 from unifreeze.view.leaf import Leaf, LeafType
 from unifreeze.view.paths import Path
 from unifreeze.weights.file_array import FileArray
@@ -70,9 +71,12 @@ def diff(args: Namespace) -> Result:
     moved = sum(change.difference.frozen_changed > 0 for change in changes)
     unmatched = sum(change.unmatched for change in changes)
     lines = [*_table(changes), f"{len(changes):,} of {len(pairs):,} arrays differ."]
-    lines += [f"Frozen values moved in {moved:,} of them."] * bool(moved)
-    lines += [f"Frozen values could not be compared in {unmatched:,} of them."] * bool(unmatched)
-    lines += ["Nothing frozen moved."] * (rules is not None and not moved and not unmatched)
+    if moved:
+        lines.append(f"Frozen values moved in {moved:,} of them.")
+    if unmatched:
+        lines.append(f"Frozen values could not be compared in {unmatched:,} of them.")
+    if rules is not None and not (moved or unmatched):
+        lines.append("Nothing frozen moved.")
     fields = {
         "spec": None if rules is None else str(rules),
         "arrays": len(pairs),
@@ -97,14 +101,12 @@ def _sides(
     """Without `rules`, the parameters are all free to change, or else all `frozen`."""
     flat = flatten(tree, backend)
     view = flat.view
-    trained = (
-        [None] * len(view.leaves) if rules is None else plan(tree, rules, backend=backend).trained
-    )
+    trained = None if rules is None else plan(tree, rules, backend=backend).trained
     sides = {}
     for i in view.ordered:
         leaf = view.leaves[i]
         free = (rules is None and not frozen) or _may_change(leaf)
-        region = Region.all(leaf.shape) if free else trained[i]
+        region = Region.all(leaf.shape) if free else trained[i] if trained else None
         sides[leaf.address] = Side(view.path(i), leaf, flat.values[i], region)
     return sides
 
@@ -155,9 +157,8 @@ def _progress(total: int) -> Iterator[Callable[[int], Any]]:
     if not sys.stderr.isatty():
         yield lambda _: None
         return
-    with import_extra("tqdm", "cli").tqdm(
-        total=total, unit="B", unit_scale=True, leave=False
-    ) as bar:
+    tqdm = import_extra("tqdm", "cli").tqdm
+    with tqdm(total=total, unit="B", unit_scale=True, leave=False) as bar:
         yield bar.update
 
 
@@ -169,17 +170,18 @@ def _table(changes: list[Change]) -> list[str]:
     rows = [("path", "status", "changed", "largest", "")]
     for side, before, after, status, found, unmatched in changes:
         where = "" if found.box is None else str(Region(side.leaf.shape, (found.box,)))
-        notes = [" -> ".join(map(str, filter(None, (before, after))))] * (status != "changed")
-        notes += ["state"] * (side.leaf.type is LeafType.STATE)
-        notes += [f"{found.not_finite:,} now NaN or infinite"] * bool(found.not_finite)
-        notes += [f"FROZEN: {found.frozen_changed:,} moved"] * bool(found.frozen_changed)
-        notes += ["FROZEN: not compared"] * unmatched
+        remarks = {
+            " -> ".join(map(str, filter(None, (before, after)))): status != "changed",
+            "state": side.leaf.type is LeafType.STATE,
+            f"{found.not_finite:,} now NaN or infinite": found.not_finite,
+            f"FROZEN: {found.frozen_changed:,} moved": found.frozen_changed,
+            "FROZEN: not compared": unmatched,
+        }
+        notes = [remark for remark, applies in remarks.items() if applies]
         count = f"{found.changed:,} of {side.leaf.size:,}" if before and after else ""
         largest = "" if found.largest is None else f"{found.largest:.3g}"
         rows.append((printable(side.path) + where, status, count, largest, ", ".join(notes)))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return [*lines, ""] if changes else []
+    return [*table(rows), ""] if changes else []
 
 
 def _fields(change: Change) -> dict[str, Any]:

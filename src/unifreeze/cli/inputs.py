@@ -12,7 +12,7 @@ from unifreeze.weights.files import read_checkpoint
 
 def checkpoint(path: str) -> dict[str, Any]:
     if not os.path.exists(path):
-        hint = " The checkpoint and the spec may be swapped." * bool(_has_rules(path))
+        hint = " The checkpoint and the spec may be swapped." if _has_rules(path) else ""
         raise Failure(Exit.FILE, f"there is no file or folder {path!r}.{hint}")
     return read_checkpoint(path)
 

@@ -11,7 +11,8 @@ from typing import TextIO
 
 from unifreeze.cli.arguments import parser
 from unifreeze.cli.outcome import Exit, Failure, Result, exit_code
-from unifreeze.errors import SpecError, SpecWarning, printable
+from unifreeze.errors import SpecError, SpecWarning
+from unifreeze.text import printable
 
 _QUOTED = re.compile(r"\n(    .*\n +\^+)$\n*", re.MULTILINE)
 

@@ -4,14 +4,11 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from unifreeze.errors import SpecError, warn
 from unifreeze.importers.jax_tools import TrainedSlice, apax, big_vision, maxtext, octo
 from unifreeze.importers.torch_tools import axolotl, llama_factory
 from unifreeze.planning.resolve import Piece
-from unifreeze.regions.grid import Grid
-from unifreeze.regions.region import Region
+from unifreeze.regions.grid import Pick, region_of
 from unifreeze.spec.rules import Rules
 from unifreeze.spec_writer.writer import write_spec
 from unifreeze.view.outline import Outline
@@ -34,15 +31,9 @@ def translate(name: str, setting: Any, view: View) -> Rules:
         by_leaf[trained.leaf].append(trained)
     if not by_leaf:
         warn(f"this {name} setting trains nothing.")
-    return write_spec(view, [_pieces(leaf.shape, by_leaf[i]) for i, leaf in enumerate(view.leaves)])
-
-
-def _pieces(shape: tuple[int, ...], parts: list[TrainedSlice]) -> list[Piece]:
-    """No tool puts one array in two groups, so the parts make one piece."""
-    if not parts:
-        return []
-    if 0 in shape or any(not part.cuts for part in parts):
-        return [Piece(Region.all(shape), parts[0].group)]
-    grid = Grid(shape, (part.cuts for part in parts))
-    cells = np.logical_or.reduce([grid.mask(part.cuts) for part in parts])
-    return [Piece(grid.region(cells), parts[0].group)]
+    pieces: list[list[Piece]] = [[] for _ in view.leaves]
+    for i, parts in by_leaf.items():
+        # No tool puts one array in two groups, so the parts make one piece.
+        if region := region_of(view.leaves[i].shape, [Pick(part.cuts) for part in parts]):
+            pieces[i].append(Piece(region, parts[0].group))
+    return write_spec(view, pieces)

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 from unifreeze.errors import SpecError, warn
 from unifreeze.importers.names import Named, linen_names
-from unifreeze.importers.patterns import Pattern, listed, regex, texts
-from unifreeze.planning.cursor import Cuts
+from unifreeze.importers.patterns import Pattern, regex, texts
+from unifreeze.regions.intervals import Cuts
 from unifreeze.spec.syntax import FROZEN, TRAIN
+from unifreeze.text import quoted
 from unifreeze.view.outline import Outline
 
 
@@ -37,7 +38,7 @@ def big_vision(setting: Any, outline: Outline) -> list[TrainedSlice]:
     if uncovered := [named.name for named in names if named not in winners]:
         raise SpecError(
             f"big_vision's schedule must cover every parameter, and nothing matches "
-            f"{listed(uncovered)}. End it with ('.*', None) to freeze the rest."
+            f"{quoted(uncovered)}. End it with ('.*', None) to freeze the rest."
         )
     values = [value for _, value in schedule]
     groups = [FROZEN if value is None else f"schedule_{values.index(value)}" for value in values]

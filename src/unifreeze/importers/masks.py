@@ -11,15 +11,15 @@ from unifreeze.backends.protocol import ForeignArray
 from unifreeze.backends.registry import backend_named
 from unifreeze.errors import SpecError, warn
 from unifreeze.planning.resolve import Piece, Pieces
-from unifreeze.regions.grid import Grid
+from unifreeze.regions.grid import Grid, Pick
 from unifreeze.regions.region import Region
 from unifreeze.spec.rules import Rules
 from unifreeze.spec.syntax import FROZEN, TRAIN
 from unifreeze.spec_writer.writer import write_spec
+from unifreeze.text import quoted
 from unifreeze.view.leaf import Leaf, LeafType
 from unifreeze.view.paths import Path, dotted
 from unifreeze.view.view import View
-from unifreeze.weights.report import first_few
 
 _MAX_SLICES = 4096
 _MAX_RATES = 256
@@ -33,8 +33,9 @@ def rules_from_mask(params: Any, tree: Any, backend: str | None) -> Rules:
     held_state = []
     for i, (leaf, entries) in enumerate(zip(view.leaves, _entries(view, mask.view), strict=True)):
         values = [mask.values[entry] for entry in entries]
-        if leaf.type is LeafType.STATE and any(value is True for value in values):
-            held_state += [i] * (len(mask.view.leaves[entries[0]].keys) >= len(leaf.keys))
+        is_true_state = leaf.type is LeafType.STATE and any(value is True for value in values)
+        if is_true_state and len(mask.view.leaves[entries[0]].keys) >= len(leaf.keys):
+            held_state.append(i)
         if not leaf.can_train:
             values = []
         array = model.values[i]
@@ -85,7 +86,7 @@ def _entries(view: View, mask: View) -> list[list[int]]:
         if not found[i] and view.leaves[i].type is LeafType.PARAMETER
     ]
     problems = [
-        f"{problem} {first_few(list(map(repr, paths)), 5)}"
+        f"{problem} {quoted(paths, 5)}"
         for problem, paths in (("it has nothing for", missing), ("the model has no", unused))
         if paths
     ]
@@ -99,9 +100,7 @@ def _entries(view: View, mask: View) -> list[list[int]]:
 
 def _says_something(entry: Leaf) -> bool:
     """A mask for a whole model may come with its parameters alone, or with a filtered module."""
-    return (
-        entry.type is not LeafType.STATE and not backend_named(entry.backend).numbers_are_settings
-    )
+    return not (entry.type is LeafType.STATE or backend_named(entry.backend).numbers_are_settings)
 
 
 def _nearest(entries: dict[Path, int], path: Path) -> int | None:
@@ -153,7 +152,7 @@ def _multiplied(factors: np.ndarray, shape: tuple[int, ...]) -> Pieces:
         raise _scattered()
     cells = factors[np.ix_(*starts)]
     edges = [(axis, tuple((0, int(at)) for at in found)) for axis, found in enumerate(starts)]
-    grid = Grid(shape, [tuple(edges)])
+    grid = Grid(shape, [Pick(tuple(edges))])
     levels = np.unique(cells[cells != 0])
     if len(levels) > _MAX_RATES:
         raise _scattered()

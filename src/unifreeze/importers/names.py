@@ -4,8 +4,8 @@ import re
 from collections import defaultdict
 from typing import NamedTuple
 
-from unifreeze.planning.cursor import Cuts
-from unifreeze.view.blocks import Block, competing
+from unifreeze.regions.intervals import Cuts, Layer
+from unifreeze.view.blocks import Block
 from unifreeze.view.leaf import Leaf, LeafType, output_axis
 from unifreeze.view.node import Node
 from unifreeze.view.outline import Outline
@@ -20,15 +20,11 @@ class Named(NamedTuple):
 
     name: str
     leaf: int
-    layer: tuple[int, int] | None = None
-    """In a stack, the axis and the position on it."""
+    layer: Layer | None = None
 
     @property
     def cuts(self) -> Cuts:
-        if self.layer is None:
-            return ()
-        axis, position = self.layer
-        return ((axis, ((position, position + 1),)),)
+        return self.layer.cuts if self.layer else ()
 
 
 def linen_names(view: View, separator: str, prefix: Path | None = ()) -> list[Named]:
@@ -50,8 +46,8 @@ def linen_names(view: View, separator: str, prefix: Path | None = ()) -> list[Na
 def torch_names(outline: Outline) -> list[Named]:
     """As a PyTorch version of the model would: dotted, `weight` and `bias`, no stacks."""
     view = outline.view
-    layers: dict[Node, list[tuple[int, tuple[int, int]]]] = defaultdict(list)
-    for run in competing(outline.runs.under(view.root)):
+    layers: dict[Node, list[tuple[int, Layer]]] = defaultdict(list)
+    for run in outline.runs.main(view.root):
         for block in run.blocks:
             if block.layer is not None:
                 holder = holders(block)[0]
@@ -63,7 +59,7 @@ def torch_names(outline: Outline) -> list[Named]:
         if leaf.can_train:
             path = (*leaf.address[:-1], node.own if leaf.backend == "torch" else node.name)
             names += [
-                Named(dotted((*path[:depth], str(layer[1]), *path[depth:])), i, layer)
+                Named(dotted((*path[:depth], str(layer.position), *path[depth:])), i, layer)
                 for depth, layer in layers.get(node, ())
             ] or [Named(dotted(path), i)]
     return names
@@ -79,7 +75,7 @@ def holders(block: Block) -> tuple[Node, ...]:
 def row_axis(outline: Outline, named: Named) -> int | None:
     """The axis that comes first in PyTorch's form of this parameter, if one axis is that."""
     leaf, node = outline.view.leaves[named.leaf], outline.view.node(named.leaf)
-    axes = [a for a in range(len(leaf.shape)) if named.layer is None or a != named.layer[0]]
+    axes = [a for a in range(len(leaf.shape)) if named.layer is None or a != named.layer.axis]
     kind = outline.kinds.of(node)
     is_in_order = leaf.backend == "torch" and not leaf.guessed
     if len(axes) == 1 or (axes and (is_in_order or kind not in ("linear", "conv", "norm"))):

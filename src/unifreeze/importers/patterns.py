@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from unifreeze.errors import SpecError, warn
 from unifreeze.importers.names import Named
-from unifreeze.weights.report import first_few
+from unifreeze.text import quoted
 
 _LONG_NUMBER = re.compile(r"[0-9]{2,}")
 _SEPARATORS = "./"
@@ -28,7 +28,7 @@ class Pattern(NamedTuple):
             near = difflib.get_close_matches(self.text, spelt[:2000], 1, 0.0)[0]
             warn(f"{self.text!r} matches nothing. Paths look like {near!r}. {self.hint}".strip())
         elif extra := self._surprises(list(matches.values())):
-            warn(f"{self.text!r} also catches {listed(extra)}, by part of a name or number.")
+            warn(f"{self.text!r} also catches {quoted(extra)}, by part of a name or number.")
         return list(matches)
 
     def _surprises(self, matches: list[re.Match[str]]) -> list[str]:
@@ -61,7 +61,7 @@ def regex(text: str, source: str | None = None) -> re.Pattern[str]:
     try:
         return re.compile(text if source is None else source)
     except (re.error, OverflowError, RecursionError) as error:
-        hint = " This tool takes regular expressions, not globs." * text.startswith("*")
+        hint = " This tool takes regular expressions, not globs." if text.startswith("*") else ""
         raise SpecError(f"{text!r} is not a regular expression: {error}.{hint}") from None
 
 
@@ -75,10 +75,6 @@ def texts(setting: Any, key: str) -> list[str]:
         if not isinstance(item, str):
             raise SpecError(f"{key} holds {repr(item)[:80]}, which is no string. Put it in quotes.")
     return list(setting)
-
-
-def listed(names: Sequence[str]) -> str:
-    return first_few(list(map(repr, names)), 3)
 
 
 def _is_whole(found: re.Match[str]) -> bool:

@@ -1,7 +1,7 @@
 """A spec as PyTorch's `requires_grad` flags and parameter groups, and the way back."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from unifreeze.backends.flat import FlatModel, flatten
@@ -14,7 +14,7 @@ from unifreeze.planning.resolve import Piece, treatment
 from unifreeze.regions.region import Region
 from unifreeze.spec.syntax import TRAIN
 from unifreeze.spec_writer.writer import write_spec
-from unifreeze.weights.report import first_few
+from unifreeze.text import quoted
 
 Settings = dict[str, Any]
 
@@ -108,9 +108,9 @@ def from_torch(module: Any, optimizer: Any = None) -> tuple[Spec, dict[str, Sett
         for i, rate in rates.items():
             factor = float(f"{rate / largest:.{_DIGITS}g}") if rate and largest else 1.0
             pieces[i].append(Piece(Region.all(flat.view.leaves[i].shape), name, rate=factor))
-    if left_out := [repr(flat.view.path(i)) for i in flagged if not pieces[i]]:
+    if left_out := [flat.view.path(i) for i in flagged if not pieces[i]]:
         warn(
-            f"the optimizer lacks {first_few(left_out, 3)}, so in spite of requires_grad that does "
+            f"the optimizer lacks {quoted(left_out)}, so in spite of requires_grad that does "
             "not train, and the spec freezes it."
         )
     return Spec(write_spec(flat.view, pieces, tolerance=10.0 ** (3 - _DIGITS))), settings
@@ -198,7 +198,7 @@ def _groups_of(optimizer: Any) -> list[Mapping[str, Any]]:
 
 
 def _merged(
-    groups: list[Mapping[str, Any]], flat: FlatModel, flagged: Mapping[int, Any]
+    groups: Sequence[Mapping[str, Any]], flat: FlatModel, flagged: Mapping[int, Any]
 ) -> list[tuple[Settings, dict[int, float | None]]]:
     """The distinct options, each with the rates of the leaves that train under them."""
     positions = {id(x.original): i for i, x in enumerate(flat.values) if isinstance(x, Tensor)}
@@ -218,7 +218,7 @@ def _merged(
         # No factor makes a rate of zero, or of none, out of another.
         key = repr((_comparable(options), rate is None, rate == 0))
         for i in (positions.get(id(parameter)) for parameter in group["params"]):
-            if i in flagged:
+            if i is not None and i in flagged:
                 merged.setdefault(key, (options, {}))[1][i] = rate
     return list(merged.values())
 

@@ -8,7 +8,8 @@ from typing import Any
 from unifreeze.errors import SpecError, warn
 from unifreeze.importers.jax_tools import TrainedSlice
 from unifreeze.importers.names import Named, holders, row_axis, torch_names
-from unifreeze.importers.patterns import Pattern, listed, regex, texts
+from unifreeze.importers.patterns import Pattern, regex, texts
+from unifreeze.text import quoted
 from unifreeze.view.blocks import Run, competing
 from unifreeze.view.outline import Outline
 
@@ -40,11 +41,11 @@ def axolotl(setting: Any, outline: Outline) -> list[TrainedSlice]:
         if len({named.name.rpartition(".")[0] for named in caught}) > 1 and not rows[3]:
             warn(
                 f"the brackets that end {text!r} pick a row in each of "
-                f"{listed([named.name for named in caught])}; they do not pick layers."
+                f"{quoted([named.name for named in caught])}; they do not pick layers."
             )
     if narrowed := [named for named in by_rows if named in whole]:
         warn(
-            f"{whole[narrowed[0]]!r} matches all of {listed([x.name for x in narrowed])}, but "
+            f"{whole[narrowed[0]]!r} matches all of {quoted([x.name for x in narrowed])}, but "
             "axolotl trains only the rows that another pattern gives."
         )
     trained = [TrainedSlice(named.leaf, named.cuts) for named in whole if named not in by_rows]
@@ -98,12 +99,12 @@ def llama_factory(setting: Any, outline: Outline) -> list[TrainedSlice]:
         caught = [x for x in names if x not in chosen and any(w in x.name for w in wanted)]
         if held := [x.name for x in caught if x in towers and options["freeze_vision_tower"]]:
             warn(
-                f"{listed(held)} are taken to be in the vision or audio tower and stay frozen. "
+                f"{quoted(held)} are taken to be in the vision or audio tower and stay frozen. "
                 "LLaMA-Factory decides that by the model's type, which weights do not record."
             )
         if others := [x for x in caught if not (x in towers and options["freeze_vision_tower"])]:
             warn(
-                f"freeze_trainable_layers also catches {listed([x.name for x in others])}: "
+                f"freeze_trainable_layers also catches {quoted([x.name for x in others])}: "
                 "LLaMA-Factory looks for a layer's number anywhere in the name."
             )
         chosen.update(others)

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 from unifreeze.planning.cursor import BlockPosition, Cursor, Refusal
 from unifreeze.planning.indexing import OutOfRange, axis_runs, pick
 from unifreeze.spec.syntax import Bound, Index, Slice
+from unifreeze.text import abridged
 from unifreeze.view.blocks import Block, stack_blocks
 from unifreeze.view.node import Node, holding_parameters
 from unifreeze.view.outline import Outline
@@ -59,7 +60,7 @@ class Members:
         first, last = self.numbers[0], self.numbers[-1]
         if last - first + 1 == len(self.numbers):
             return f"{first} to {last}" if last > first else str(first)
-        return ", ".join(map(str, self.numbers[:20])) + f", ... {last}" * (len(self.numbers) > 20)
+        return abridged(list(map(str, self.numbers)), 20)
 
 
 class Brackets:

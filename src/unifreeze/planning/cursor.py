@@ -3,15 +3,12 @@
 from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple, TypeVar
 
-from unifreeze.regions.region import Intervals
+from unifreeze.regions.intervals import Cuts
 from unifreeze.spec.syntax import Selector, Step
 from unifreeze.view.blocks import Block
 from unifreeze.view.node import Family, Node
 
 T = TypeVar("T")
-
-Cuts = tuple[tuple[int, Intervals], ...]
-"""Pairs of an axis and positions on it. The elements that satisfy all of them."""
 
 
 class BlockPosition(NamedTuple):
@@ -45,10 +42,7 @@ class Cursor(NamedTuple):
     def into(
         self, block: Block, place: BlockPosition | None, *, void: bool = False
     ) -> "list[Cursor]":
-        cuts = self.cuts
-        if block.layer is not None:
-            axis, position = block.layer
-            cuts = tuple(dict.fromkeys((*cuts, (axis, ((position, position + 1),)))))
+        cuts = tuple(dict.fromkeys(self.cuts + block.layer.cuts)) if block.layer else self.cuts
         return [
             Cursor(node, cuts, self.place or place, None, self.named, False, self.void or void)
             for node in block.nodes

@@ -1,11 +1,11 @@
 """Checking what the user gives for each group against the groups of a plan."""
 
-import difflib
 from collections.abc import Collection
 
 from unifreeze.errors import SpecError
 from unifreeze.planning.plan import Plan
 from unifreeze.spec.syntax import FROZEN, TRAIN
+from unifreeze.text import did_you_mean
 
 
 def check_groups(given: Collection[str], plan: Plan, what: str) -> None:
@@ -21,11 +21,10 @@ def check_groups(given: Collection[str], plan: Plan, what: str) -> None:
         if name == FROZEN:
             problems.append(f"{FROZEN!r} takes no {what}: what is frozen never changes.")
         elif name not in plan.groups:
-            close = difflib.get_close_matches(str(name), plan.groups, 1)
+            groups = list(map(repr, plan.groups))
             problems.append(
                 f"the {what} {name!r} has no group. The spec has: "
-                f"{', '.join(map(repr, plan.groups)) or 'none'}."
-                + "".join(f" Did you mean {group!r}?" for group in close)
+                f"{', '.join(groups) or 'none'}.{did_you_mean(repr(name), groups)}"
             )
     if problems:
         raise SpecError("\n".join(problems))

@@ -3,7 +3,7 @@
 import bisect
 from collections.abc import Sequence
 
-from unifreeze.regions.region import Intervals
+from unifreeze.regions.intervals import Intervals
 from unifreeze.spec.syntax import Bound, Slice
 
 

@@ -8,6 +8,7 @@ from unifreeze.errors import SelectorError
 from unifreeze.planning.cursor import Cursor, NoMatch, Refusal
 from unifreeze.planning.select import Matcher
 from unifreeze.spec.syntax import Bound, Deep, Index, Name, Regex, Role, Selector, Span, Step
+from unifreeze.text import first_few
 from unifreeze.view.leaf import LeafType
 from unifreeze.view.node import Node, number
 
@@ -68,8 +69,8 @@ class MatchErrors:
         else:
             place = f"Under '{under[0]}'" if under[0].parent else "At the top"
             place = place if len(under) == 1 else "At that point"
-            listed = [name + f" ({count})" * (count > 0) for name, count in names.items()]
-            advice = f"{place} there are: {', '.join(listed[:16])}{', ...' * (len(listed) > 16)}."
+            listed = [f"{name} ({count})" if count else name for name, count in names.items()]
+            advice = f"{place} there are: {first_few(listed, 16)}."
         guess = self._repaired(selector, failure, tries=2)
         return advice if guess is None else f"{advice} Did you mean '{guess}'?"
 

@@ -39,8 +39,7 @@ class Plan:
     @functools.cached_property
     def groups(self) -> tuple[str, ...]:
         """The names of the groups that train, including any that an empty slice left empty."""
-        labels = (self.rules.default, *(rule.label for rule in self.rules.rules))
-        return tuple(label for label in dict.fromkeys(labels) if label != FROZEN)
+        return self.rules.groups
 
     def at(self, step: int) -> "Plan":
         """The plan of `spec.at(step)`."""

@@ -1,4 +1,4 @@
-"""From claims to the pieces of each leaf: the last rule wins, element by element."""
+"""From the rules' matches to the pieces of each leaf: the last rule wins, element by element."""
 
 import functools
 from typing import NamedTuple
@@ -38,15 +38,15 @@ def resolve(matches: RuleMatches, rules: Rules) -> tuple[Pieces, ...]:
     deciders: dict[int, Node] = {}
     # A first rule that only stands for the default has no say in a tie. `Rules.at` may add one.
     sets_rest = rules.entries or rules.rules[:1] == (Rule(EVERYTHING, FROZEN),)
-    # Arrays of one stack mostly have the same claims, and many have the same shape.
-    paint = functools.cache(functools.partial(_paint, rules))
+    # Arrays of one stack mostly have the same matches, and many have the same shape.
+    pieces_of = functools.cache(functools.partial(_last_rule_wins, rules))
     for node in view.parameters(view.root):
         assert node.leaf is not None
         leaf, on = view.leaves[node.leaf], tuple(matches.on.get(node, ()))
         default = rules.default if leaf.type is LeafType.PARAMETER else FROZEN
         if rules.entries:
             _check_agreement(node, leaf, on, rules)
-        pieces = paint(leaf.shape, on, default)
+        pieces = pieces_of(leaf.shape, on, default)
         if leaf.aliases:
             decides = node in matches.spared or any(c.rule or not sets_rest for c in on)
             other = deciders.get(node.leaf)
@@ -68,7 +68,7 @@ def treatment(pieces: Pieces) -> dict[tuple[str, int, float], Region]:
     return {how: union(found) for how, found in regions.items()}
 
 
-def _paint(
+def _last_rule_wins(
     rules: Rules, shape: tuple[int, ...], matches: tuple[RuleMatch, ...], default: str
 ) -> Pieces:
     def piece(region: Region, match: RuleMatch | None) -> Piece:
@@ -77,28 +77,17 @@ def _paint(
         rule = rules.rules[match.rule]
         return Piece(region, rule.label, rule.start, match.rate, match.rule)
 
-    if not matches or 0 in shape or not (matches[-1].cuts or matches[-1].excepted):
+    if not matches or 0 in shape or matches[-1].is_whole:
         return (piece(_whole(shape), matches[-1] if matches else None),)
-    grid = _grid(shape, matches)
+    grid = Grid(shape, (match.pick for match in matches))
     verdicts: dict[tuple[int, float], int] = {}
     owners = np.full(grid.cells, -1)
     for i, match in enumerate(matches):
-        owners[_cells(grid, match)] = verdicts.setdefault((match.rule, match.rate), i)
+        owners[grid.picked(match.pick)] = verdicts.setdefault((match.rule, match.rate), i)
     return tuple(
         piece(grid.region(owners == owner), matches[owner] if owner >= 0 else None)
         for owner in dict.fromkeys(owners.ravel().tolist())
     )
-
-
-def _grid(shape: tuple[int, ...], matches: tuple[RuleMatch, ...]) -> Grid:
-    return Grid(shape, (cuts for match in matches for cuts in (match.cuts, *match.excepted)))
-
-
-def _cells(grid: Grid, match: RuleMatch) -> np.ndarray:
-    mask = grid.mask(match.cuts)
-    for cuts in match.excepted:
-        mask &= ~grid.mask(cuts)
-    return mask
 
 
 def _check_agreement(node: Node, leaf: Leaf, matches: tuple[RuleMatch, ...], rules: Rules) -> None:
@@ -106,10 +95,10 @@ def _check_agreement(node: Node, leaf: Leaf, matches: tuple[RuleMatch, ...], rul
     entries = tuple(match for match in matches if 0 < match.rule < rules.entries)
     if len({rules.rules[match.rule].label for match in entries}) < 2:
         return
-    grid = _grid(leaf.shape, entries)
+    grid = Grid(leaf.shape, (match.pick for match in entries))
     owners = np.full(grid.cells, -1)
     for match in entries:
-        cells, second = _cells(grid, match), rules.rules[match.rule]
+        cells, second = grid.picked(match.pick), rules.rules[match.rule]
         for first in (rules.rules[i] for i in set(owners[cells].tolist()) - {-1}):
             if first.label != second.label:
                 raise SpecError(

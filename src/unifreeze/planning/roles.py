@@ -3,7 +3,6 @@
 from unifreeze.planning.brackets import Members
 from unifreeze.planning.cursor import Cursor, Refusal
 from unifreeze.spec.syntax import Role
-from unifreeze.view.blocks import competing
 from unifreeze.view.node import Node
 from unifreeze.view.outline import Outline
 from unifreeze.view.paths import common_prefix
@@ -22,7 +21,7 @@ def of_kind(outline: Outline, cursor: Cursor, role: Role) -> list[Cursor]:
 
 
 def blocks(outline: Outline, scope: Node, role: Role) -> Members:
-    runs = competing(outline.runs.under(scope))
+    runs = outline.runs.main(scope)
     if not runs:
         raise Refusal(
             role,

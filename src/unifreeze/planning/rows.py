@@ -9,6 +9,7 @@ from unifreeze.planning.plan import Plan
 from unifreeze.planning.resolve import Piece
 from unifreeze.regions.grid import union
 from unifreeze.spec.syntax import Name
+from unifreeze.text import abridged
 from unifreeze.view.leaf import LeafType
 from unifreeze.view.node import Node, number
 
@@ -93,7 +94,7 @@ def _leaf_rows(plan: Plan, layer: Node) -> list[Row]:
     for same in alike.values():
         names = sorted((name for name, _ in same), key=lambda name: name != "weight")
         listed = ",".join(_text([name]) for name in names[:4])
-        listed += f",... {len(names):,} in all" * (len(names) > 4)
+        listed += f",... {len(names):,} in all" if names[4:] else ""
         row = _sum([row for _, row in same])
         rows.append(row._replace(path=(f".{{{listed}}}" if names[1:] else f".{listed}") + row.path))
     return rows
@@ -113,7 +114,7 @@ def _members_text(names: list[str]) -> str:
     if len(steps) == 1 and (len(counts) > 2 or steps == {1}):
         index = f"{counts[0]}:{counts[-1] + 1}" + (f":{steps.pop()}" if steps != {1} else "")
     else:
-        index = "|".join(map(str, counts if len(counts) < 7 else [*counts[:4], "...", counts[-1]]))
+        index = abridged(list(map(str, counts)), 6, "|")
     return f".{_text([stem])}[{index}]" if stem else f"[{index}]"
 
 

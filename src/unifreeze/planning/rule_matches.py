@@ -1,4 +1,4 @@
-"""What each rule claims: leaves and slices, at which rate."""
+"""Which leaves and slices each rule matches, and at which rate."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -7,13 +7,15 @@ from typing import NamedTuple
 
 from unifreeze.errors import SpecError
 from unifreeze.planning import lint
-from unifreeze.planning.cursor import BlockPosition, Cursor, Cuts
+from unifreeze.planning.cursor import BlockPosition, Cursor
 from unifreeze.planning.declared import declared_outline
 from unifreeze.planning.match_errors import MatchErrors
 from unifreeze.planning.select import Matcher
+from unifreeze.regions.grid import Pick
+from unifreeze.regions.intervals import Cuts
 from unifreeze.spec.rules import Rules
 from unifreeze.spec.syntax import EVERYTHING, FROZEN, Definition, Name, Role, Rule, Selector
-from unifreeze.view.blocks import competing
+from unifreeze.view.blocks import Block, competing
 from unifreeze.view.leaf import LeafType
 from unifreeze.view.node import Node
 from unifreeze.view.paths import common_prefix
@@ -25,8 +27,11 @@ _MOST_NOTES = 20
 class RuleMatch(NamedTuple):
     rule: int
     rate: float
-    cuts: Cuts
-    excepted: tuple[Cuts, ...]
+    pick: Pick
+
+    @property
+    def is_whole(self) -> bool:
+        return not any(self.pick)
 
 
 class RuleMatches:
@@ -35,7 +40,7 @@ class RuleMatches:
     def __init__(self, view: View, rules: Rules) -> None:
         self.outline = declared_outline(view, rules)
         self.on: dict[Node, list[RuleMatch]] = defaultdict(list)
-        """The claims on each leaf, in the order of the rules."""
+        """The matches on each leaf, in the order of the rules."""
         self.spared: set[Node] = set()
         """Leaves that a rule would have taken but for its `except`."""
         self.named: set[Node] = set()
@@ -84,8 +89,8 @@ class RuleMatches:
             rate = rule.lr
             if rule.decay is not None and hit.place is not None:
                 rate *= _power(rule.decay, last[hit.place.run] - hit.place.position)
-            match = RuleMatch(i, rate, hit.cuts, tuple(excepted.get(hit.node, ())))
-            if not (match.cuts or match.excepted or i < self._entries):
+            match = RuleMatch(i, rate, Pick(hit.cuts, tuple(excepted.get(hit.node, ()))))
+            if match.is_whole and i >= self._entries:
                 self.on[hit.node].clear()
             self.on[hit.node].append(match)
 
@@ -110,11 +115,10 @@ class RuleMatches:
         self.named.update(hit.node for hit in hits if hit.named)
         if trains and hits and not any(map(self._can_train, hits)):
             leaf = self._view.leaf(hits[0].node)
+            fixed = "is marked as fixed" if leaf.info.trains is False else f"has dtype {leaf.dtype}"
             reason = {
                 LeafType.STATE: "is state",
-                LeafType.FIXED: "is marked as fixed"
-                if leaf.info.trains is False
-                else f"has dtype {leaf.dtype}",
+                LeafType.FIXED: fixed,
                 LeafType.SETTING: "is not an array of numbers",
                 LeafType.EXTRA: "is beside 'params', so a selector must start with its name",
             }[leaf.type]
@@ -146,27 +150,21 @@ class RuleMatches:
         """Give hits their places in the main run, for a rule that does not count blocks itself."""
         scope = common_prefix(hit.node.lineage() for hit in hits)[-1]
         selected = {hit.node for hit in hits}
-        runs = competing(
-            [
-                run
-                for run in self.outline.runs.under(scope)
-                if any(selected.intersection(n.leaves()) for b in run.blocks for n in b.nodes)
-            ]
-        )
+        runs = self.outline.runs.under(scope)
+        runs = competing([run for run in runs if any(n in selected for n, *_ in run.leaves())])
         if len(runs) != 1:
             problem = f"'decay' finds {'several runs of' if runs else 'no'} blocks in this rule"
             advice = "Select the blocks with brackets, as in 'train @blocks[:] decay 0.8'."
             self._errors.add(problem, rule.selection.selectors[0].span, advice)
             return
         blocks = defaultdict(list)
-        for position, block in enumerate(runs[0].blocks):
-            for leaf in {leaf for node in block.nodes for leaf in node.leaves()}:
-                blocks[leaf].append((block._replace(nodes=(leaf,)), BlockPosition(None, position)))
+        for leaf, layer, position in runs[0].leaves():
+            blocks[leaf].append((Block((leaf,), layer), BlockPosition(None, position)))
         for hit in hits:
             if hit.node not in blocks:
                 yield hit
             for block, place in blocks.get(hit.node, ()):
-                if _reaches(hit.cuts, block.layer):
+                if block.layer is None or block.layer.meets(hit.cuts):
                     yield from hit.into(block, place)
 
 
@@ -177,14 +175,6 @@ def _optional_bias(selector: Selector) -> Selector:
 def _excusing_bias(selectors: tuple[Selector, ...]) -> tuple[Selector, ...]:
     """Many models have no biases, so beside another selector `@bias` may match nothing."""
     return tuple(map(_optional_bias, selectors)) if len(set(selectors)) > 1 else selectors
-
-
-def _reaches(cuts: Cuts, layer: tuple[int, int] | None) -> bool:
-    return layer is None or all(
-        any(start <= layer[1] < stop for start, stop in runs)
-        for axis, runs in cuts
-        if axis == layer[0]
-    )
 
 
 def _power(factor: float, distance: int) -> float:

@@ -1,6 +1,5 @@
 """Matching selectors against a view."""
 
-import difflib
 import re
 from collections.abc import Mapping, Sequence
 
@@ -16,7 +15,7 @@ from unifreeze.planning.cursor import (
     outermost,
     unique,
 )
-from unifreeze.planning.names import answers, matches_glob
+from unifreeze.regions.intervals import Layer
 from unifreeze.spec.selectors import MAX_DEPTH
 from unifreeze.spec.syntax import (
     Choice,
@@ -29,6 +28,7 @@ from unifreeze.spec.syntax import (
     Selector,
     Step,
 )
+from unifreeze.text import did_you_mean, first_few
 from unifreeze.view.blocks import Block
 from unifreeze.view.node import number
 from unifreeze.view.outline import Outline
@@ -120,7 +120,7 @@ class Matcher:
     def _name(self, cursor: Cursor, name: Name, indexed: bool) -> list[Cursor]:
         node = cursor.node
         if cursor.by_kind:
-            return [cursor.to(node)] if answers(node, name) else []
+            return [cursor.to(node)] if name.matches(node.name, node.own) else []
         if name.is_glob:
             return self._glob(cursor, name, indexed)
         child = node.child(name.text)
@@ -138,8 +138,8 @@ class Matcher:
         for child in cursor.node.children.values():
             stem, _ = (indexed and number(child.name)) or ("", 0)
             onto = cursor.to(child, naming=naming)
-            matches = answers(child, name)
-            if stem and matches_glob(name.text, stem) and not (matches and self._has_members(onto)):
+            matches = name.matches(child.name, child.own)
+            if stem and name.matches(stem) and not (matches and self._has_members(onto)):
                 found.append(cursor._replace(stem=stem))
             elif matches:
                 found.append(onto)
@@ -204,11 +204,8 @@ class Matcher:
             return [found for c in cursors for found in roles.of_kind(self.outline, c, role)]
         if role.name == "head":
             return any_of(cursors, lambda c: [c.to(roles.head(self.outline, c.node, role))])
-        known = sorted({*roles.BUILT_IN, *self._definitions} - {role.name})
-        close = "".join(
-            f" Did you mean @{n}?" for n in difflib.get_close_matches(role.name, known, 1)
-        )
-        advice = f"There are: {', '.join('@' + name for name in known[:30])}.{close}"
+        known = sorted(f"@{name}" for name in {*roles.BUILT_IN, *self._definitions} - {role.name})
+        advice = f"There are: {first_few(known, 30)}.{did_you_mean(str(role), known)}"
         raise Refusal(role, f"there is no role {role}", advice)
 
     def _definition(self, role: Role) -> list[Cursor]:
@@ -257,7 +254,7 @@ class Matcher:
             for found in narrow(members.every(cursor) if members else [cursor], scope):
                 if found.void:
                     continue
-                layer = next(((axis, runs[0][0]) for axis, runs in found.cuts), None)
+                layer = next((Layer(axis, runs[0][0]) for axis, runs in found.cuts), None)
                 key = found.place or found.node
                 if found.node.leaf is not None and (found.by_kind or (layer and not found.place)):
                     raise Refusal(role, f"{role} has no blocks to count", "It is made of arrays.")

@@ -45,7 +45,7 @@ def refuse_cuts_of_shards(view: View, values: Sequence[Any], rules: Rules) -> No
     cut = [
         (node, values[node.leaf])
         for node, matches in RuleMatches(view, rules).on.items()
-        if node.leaf is not None and any(match.cuts or match.excepted for match in matches)
+        if node.leaf is not None and not all(match.is_whole for match in matches)
     ]
     advice = "Make unifreeze.plan(params, spec) outside, and pass that as the spec."
     for node, value in cut:

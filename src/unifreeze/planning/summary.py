@@ -3,9 +3,9 @@
 import html
 from typing import Any
 
-from unifreeze.errors import printable
 from unifreeze.planning.plan import Plan, SpecLike, bind
 from unifreeze.planning.rows import Row, other_rows, parameter_rows
+from unifreeze.text import printable, table
 from unifreeze.view.leaf import Leaf
 
 _HEADER = ("path", "group", "kind", "size", "rule")
@@ -38,16 +38,7 @@ class Summary:
             self._saved_bytes += (leaf.size - live) * max(0, 4 - _itemsize(leaf))
 
     def __str__(self) -> str:
-        table = [_HEADER, *self._cells()]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = [
-            "  ".join(
-                cell.rjust(width) if i == _SIZE else cell.ljust(width)
-                for i, (cell, width) in enumerate(zip(row, widths, strict=True))
-            ).rstrip()
-            for row in table
-        ]
-        return "\n".join([*lines, "", *self._totals()])
+        return "\n".join([*table([_HEADER, *self._cells()], right=_SIZE), "", *self._totals()])
 
     __repr__ = __str__
 
@@ -67,7 +58,7 @@ class Summary:
     def _cells(self) -> list[tuple[str, ...]]:
         rules = self._plan.rules.rules
         texts = {None: "(default)"} | {i: _shortened(str(rule)) for i, rule in enumerate(rules)}
-        rows = [(row, texts[row.rule] * bool(row.rates)) for row in parameter_rows(self._plan)]
+        rows = [(row, texts[row.rule] if row.rates else "") for row in parameter_rows(self._plan)]
         rows += [(row, "") for row in other_rows(self._plan)]
         return [
             tuple(map(printable, (row.path, _group(row), row.kind, f"{row.size:,}", rule)))
@@ -100,8 +91,8 @@ def _group(row: Row) -> str:
     text = row.group
     if row.rates - {1.0}:
         low, high = min(row.rates), max(row.rates)
-        text += f" x{low:.3g}" + f"..{high:.3g}" * (high != low)
-    return text + f" from {row.start}" * (row.start > 0)
+        text += f" x{low:.3g}" if high == low else f" x{low:.3g}..{high:.3g}"
+    return f"{text} from {row.start}" if row.start else text
 
 
 def _itemsize(leaf: Leaf) -> int:

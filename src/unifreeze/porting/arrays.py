@@ -1,13 +1,12 @@
 """A model as the arrays of its single layers, which is what two frameworks have in common."""
 
-import math
 import re
 from dataclasses import dataclass
 from fractions import Fraction
 
 from unifreeze.backends.layouts import WeightLayout, weight_layouts
-from unifreeze.regions.region import Box, Intervals, Region
-from unifreeze.view.blocks import competing
+from unifreeze.regions.intervals import Box, Layer
+from unifreeze.regions.region import Region
 from unifreeze.view.leaf import Kind
 from unifreeze.view.node import Node
 from unifreeze.view.outline import Outline
@@ -28,7 +27,7 @@ class LayerArray:
     """Without the leading segments that all share, and numbered as if stacks were lists."""
     window: Region
     """Its place in the leaf."""
-    stack_axis: int | None
+    layer: Layer | None
     layout: WeightLayout
     kind: Kind | None
     is_bias: bool
@@ -44,7 +43,7 @@ class LayerArray:
 
     @property
     def axes(self) -> list[int]:
-        return [axis for axis in range(len(self.window.shape)) if axis != self.stack_axis]
+        return [a for a in range(len(self.window.shape)) if not self.layer or a != self.layer.axis]
 
     @property
     def box(self) -> Box:
@@ -72,7 +71,10 @@ class LayerArray:
 def arrays(outline: Outline) -> list[LayerArray]:
     """All that can train, in reading order."""
     view = outline.view
-    blocks, layouts = _blocks(outline), weight_layouts(outline)
+    layouts, runs = weight_layouts(outline), outline.runs.main(view.root)
+    blocks = {
+        (node, layer): (len(run.blocks), k) for run in runs for node, layer, k in run.leaves()
+    }
     heads = outline.heads(view.root)
     in_head = set(heads[0].walk()) if len(heads) == 1 else set()
     shared = view.roots[-1].path
@@ -85,21 +87,19 @@ def arrays(outline: Outline) -> list[LayerArray]:
         depth = next(d for d, n in enumerate(node.lineage()) if outline.stacks.at(n) == stack)
         skip = len(shared) if node.path[: len(shared)] == shared else 0
         weight, bias = (size // (stack.length if stack else 1) for size in _sizes(outline, node))
-        for layer in range(stack.length) if stack else [None]:
-            names, text, window = [node.path, leaf.address], str(node), Region.all(leaf.shape)
-            if stack and layer is not None:
-                at = max(depth, skip)
-                names = [*((*name[:at], str(layer), *name[at:]) for name in names), *names]
-                text = f"{dotted(node.path[:depth])}[{layer}].{dotted(node.path[depth:])}"
-                layers: Intervals = ((layer, layer + 1),)
-                window = Region.along(leaf.shape, stack.axis, layers)
+        for layer in stack.layers if stack else [None]:
+            names, text = [node.path, leaf.address], str(node)
+            if layer:
+                at, number = max(depth, skip), str(layer.position)
+                names = [*((*name[:at], number, *name[at:]) for name in names), *names]
+                text = f"{dotted(node.path[:depth])}[{number}].{dotted(node.path[depth:])}"
             array = LayerArray(
                 leaf=i,
                 text=text,
                 spellings=tuple(dict.fromkeys(n[d:] for d in range(skip, -1, -1) for n in names)),
                 path=names[0][skip:],
-                window=window,
-                stack_axis=stack.axis if stack else None,
+                window=Region.of_layer(leaf.shape, layer),
+                layer=layer,
                 layout=layouts[i],
                 kind=outline.kinds.of(node),
                 is_bias=outline.kinds.is_bias(node),
@@ -116,16 +116,6 @@ def tokens(path: Path) -> tuple[str | int, ...]:
     return tuple(int(t) if t.isdecimal() else t for t in _TOKENS.findall(dotted(path)))
 
 
-def _blocks(outline: Outline) -> dict[tuple[Node, int | None], tuple[int, int]]:
-    return {
-        (leaf, block.layer[1] if block.layer else None): (len(run.blocks), position)
-        for run in competing(outline.runs.under(outline.view.root))
-        for position, block in enumerate(run.blocks)
-        for node in block.nodes
-        for leaf in node.leaves()
-    }
-
-
 def _sizes(outline: Outline, node: Node) -> tuple[int, int]:
     """Of the weight and the bias that `node` is one of. Any other array is a layer by itself."""
     view = outline.view
@@ -133,7 +123,5 @@ def _sizes(outline: Outline, node: Node) -> tuple[int, int]:
     if prefix == node.name or node.parent is None:
         return view.leaf(node).size, 0
     pair = (node.parent.child(prefix + name) for name in ("weight", "bias"))
-    weight, bias = (
-        math.prod(view.leaf(n).shape) if n and n.leaf is not None and n.arrays else 0 for n in pair
-    )
+    weight, bias = (view.leaf(n).size if n and n.leaf is not None and n.arrays else 0 for n in pair)
     return weight, bias

@@ -13,7 +13,7 @@ from unifreeze.backends.layouts import with_merged_heads
 from unifreeze.errors import MismatchError
 from unifreeze.porting import heuristics
 from unifreeze.porting.arrays import LayerArray, tokens
-from unifreeze.weights.report import first_few
+from unifreeze.text import first_few
 
 # A pooler that only one model has is a variant; much more than that is another architecture.
 _SPARE_SHARE = 0.1
@@ -68,7 +68,7 @@ def listed(arrays: Sequence[LayerArray]) -> str:
 def _by_size(everything: Pool) -> list[Pool]:
     """The first pools. If the two models have just the same paths, each path is one."""
     paths = [[tokens(array.path) for array in side] for side in everything]
-    has_stack = any(array.stack_axis is not None for side in everything for array in side)
+    has_stack = any(array.layer for side in everything for array in side)
     by_path = Counter(paths[0]) == Counter(paths[1]) and (_same_runs(everything) or not has_stack)
     keys = [
         [

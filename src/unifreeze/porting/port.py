@@ -10,15 +10,16 @@ from unifreeze.backends.flat import flatten
 from unifreeze.backends.layouts import WeightLayout
 from unifreeze.errors import SpecError, warn
 from unifreeze.importers.spec import Spec
+from unifreeze.planning.declared import declared_outline
 from unifreeze.planning.plan import SpecLike, bind
 from unifreeze.planning.resolve import Piece, Pieces, treatment
-from unifreeze.planning.rule_matches import RuleMatches
 from unifreeze.porting.arrays import LayerArray, arrays
 from unifreeze.porting.heuristics import is_buffer
 from unifreeze.porting.match import FUSED_ADVICE, Pool, listed, pair
 from unifreeze.porting.renames import in_common_terms
 from unifreeze.porting.slices import moved, within
-from unifreeze.regions.region import Box, Region
+from unifreeze.regions.intervals import Box
+from unifreeze.regions.region import Region
 from unifreeze.spec.rules import Rules
 from unifreeze.spec.syntax import FROZEN, TRAIN, Rule, Stacked, Statement
 from unifreeze.spec_writer.writer import effect, same_effect, write_spec
@@ -83,7 +84,7 @@ def port(
     drafts = [
         draft
         for draft in bridge.rule_by_rule(plan.rules)
-        if _groups(draft) == _groups(plan.rules) and carried.is_just(draft)
+        if set(draft.groups) == set(plan.groups) and carried.is_just(draft)
     ]
     drafts.append(write_spec(view, carried.pieces, plan.groups))
     return Spec.parse(min(drafts, key=lambda draft: len(str(draft))))
@@ -155,16 +156,12 @@ class _Bridge(NamedTuple):
         return [replace(line, label=rule.label) for line in found if line.label == TRAIN]
 
 
-def _groups(rules: Rules) -> set[str]:
-    return {rules.default, *(rule.label for rule in rules.rules)} - {FROZEN}
-
-
 def _outlines(view: View, rules: Rules) -> list[Outline]:
     """The target as it looks, and with the spec's `stacked` lines if they fit it too."""
     outlines = [Outline(view)]
     if declared := tuple(line for line in rules.statements if isinstance(line, Stacked)):
         with contextlib.suppress(SpecError):
-            outlines.append(RuleMatches(view, Rules(declared)).outline)
+            outlines.append(declared_outline(view, Rules(declared)))
     return outlines
 
 

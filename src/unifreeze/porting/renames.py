@@ -12,8 +12,8 @@ from unifreeze.errors import SpecError
 from unifreeze.planning.indexing import OutOfRange, axis_runs
 from unifreeze.porting.arrays import LayerArray, tokens
 from unifreeze.porting.heuristics import QKV, is_fused, words
-from unifreeze.porting.slices import runs_of
-from unifreeze.regions.region import Intervals, Region, positions
+from unifreeze.regions.intervals import Intervals, positions, where_true
+from unifreeze.regions.region import Region
 from unifreeze.spec.parser import parse_selection
 from unifreeze.spec.syntax import Index
 from unifreeze.view.leaf import output_axis
@@ -106,7 +106,7 @@ def _claimed(array: LayerArray, claims: Mapping[str, str | None]) -> Iterator[La
         free[positions(runs)] = False
         yield replace(_narrowed(array, axis, runs), renames=frozenset({entry}))
     if free.any():
-        yield _narrowed(array, axis, runs_of(free))
+        yield _narrowed(array, axis, where_true(free))
 
 
 def _outputs(brackets: str, length: int, array: LayerArray) -> Intervals:
@@ -151,7 +151,7 @@ def _unfused(ours: list[LayerArray], theirs: list[LayerArray]) -> list[LayerArra
         if not (is_fused(array.path) and array.layer_sizes in surplus) or array.renames:
             found.append(array)
             continue
-        count = 3 if array.window.cut_axes in ((), (array.stack_axis,)) else 2
+        count = 3 if set(array.window.cut_axes).isdisjoint(array.axes) else 2
         shares = [Fraction(1, count)] * count
         if count == 3 and weight in splits:
             shares = [Fraction(size, weight) for size in splits[weight]]

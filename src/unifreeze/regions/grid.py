@@ -1,23 +1,33 @@
-"""Overlapping slices of one array, resolved on the coarsest grid that has all their edges."""
+"""Arithmetic on regions. Overlaps are resolved on the coarsest grid that has all their edges."""
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from unifreeze.errors import SpecError
-from unifreeze.planning.cursor import Cuts
-from unifreeze.regions.region import Box, Intervals, Region
+from unifreeze.regions.intervals import Box, Cuts, merged
+from unifreeze.regions.region import Region
 
 _MAX_CELLS = 2**24
 
 
+class Pick(NamedTuple):
+    """What a selection takes of one array: `cuts`, less each of `excepted`."""
+
+    cuts: Cuts
+    excepted: tuple[Cuts, ...] = ()
+
+
 class Grid:
-    def __init__(self, shape: tuple[int, ...], all_cuts: Iterable[Cuts]) -> None:
+    """An array cut into cells, each of which is wholly inside or outside each of some picks."""
+
+    def __init__(self, shape: tuple[int, ...], picks: Iterable[Pick]) -> None:
         edges = [{0, length} for length in shape]
-        for cuts in all_cuts:
-            for axis, runs in cuts:
+        for pick in picks:
+            for axis, runs in itertools.chain(pick.cuts, *pick.excepted):
                 edges[axis].update(itertools.chain.from_iterable(runs))
         self._shape = shape
         self._edges = [np.array(sorted(found)) for found in edges]
@@ -27,10 +37,16 @@ class Grid:
 
     @classmethod
     def of(cls, regions: Sequence[Region]) -> "Grid":
-        return cls(regions[0].shape, (_cuts(box) for region in regions for box in region.boxes))
+        return cls(regions[0].shape, _picks(regions))
 
-    def mask(self, cuts: Cuts) -> np.ndarray:
-        """Which cells `cuts` covers."""
+    def picked(self, *picks: Pick) -> np.ndarray:
+        """Which cells are in any of `picks`."""
+        mask = np.zeros(self.cells, bool)
+        for cuts, excepted in picks:
+            mask |= self._cut(cuts) & ~self.picked(*map(Pick, excepted))
+        return mask
+
+    def _cut(self, cuts: Cuts) -> np.ndarray:
         mask = np.ones(self.cells, bool)
         for axis, runs in cuts:
             steps = np.zeros(self.cells[axis] + 1, int)
@@ -43,7 +59,7 @@ class Grid:
 
     def covered(self, *regions: Region) -> np.ndarray:
         """Which cells are in any of `regions`."""
-        return np.logical_or.reduce([self.mask(_cuts(box)) for r in regions for box in r.boxes])
+        return self.picked(*_picks(regions))
 
     def region(self, mask: np.ndarray) -> Region:
         """The cells of `mask`. Equal sets of elements give equal regions, on any grid."""
@@ -62,25 +78,51 @@ class Grid:
         alike: dict[bytes, list[int]] = {}
         for i in np.flatnonzero(mask.reshape(len(mask), -1).any(axis=1)):
             alike.setdefault(mask[i].tobytes(), []).append(int(i))
+        edges = self._edges[axis].tolist()
         return [
-            (self._runs(axis, cells), *rest)
+            (merged((edges[i], edges[i + 1]) for i in cells), *rest)
             for cells in alike.values()
             for rest in self._boxes(mask[cells[0]], axis + 1)
         ]
 
-    def _runs(self, axis: int, cells: list[int]) -> Intervals:
-        edges, chosen = self._edges[axis].tolist(), set(cells)
-        starts = (edges[i] for i in cells if i - 1 not in chosen)
-        stops = (edges[i + 1] for i in cells if i + 1 not in chosen)
-        return tuple(zip(starts, stops, strict=True))
-
 
 def union(regions: Sequence[Region]) -> Region:
-    if len(regions) == 1:
+    """The elements in any of `regions`. The result is equal for equal sets of elements."""
+    if len(regions) == len(regions[0].boxes) == 1:
         return regions[0]
     grid = Grid.of(regions)
     return grid.region(grid.covered(*regions))
 
 
-def _cuts(box: Box) -> Cuts:
-    return tuple(enumerate(box))
+def minus(region: Region, others: Sequence[Region]) -> Region | None:
+    """What `region` has beyond `others`, or `None` if that is nothing."""
+    if not others:
+        return region
+    if region in others:
+        return None
+    grid = Grid.of([region, *others])
+    cells = grid.covered(region) & ~grid.covered(*others)
+    return grid.region(cells) if cells.any() else None
+
+
+def overlap(first: Region, second: Region) -> Region | None:
+    outside = minus(first, [second])
+    return first if outside is None else minus(first, [outside])
+
+
+def as_mask(*regions: Region) -> np.ndarray:
+    """Read-only booleans of the array's shape, true in any of `regions`."""
+    grid = Grid.of(regions)
+    return np.broadcast_to(grid.spread(grid.covered(*regions)), regions[0].shape)
+
+
+def region_of(shape: tuple[int, ...], picks: Collection[Pick]) -> Region | None:
+    """The elements in any of `picks`, or `None` if there are none."""
+    if Pick(()) in picks:
+        return Region.all(shape)
+    grid = Grid(shape, picks)
+    return grid.region(cells) if (cells := grid.picked(*picks)).any() else None
+
+
+def _picks(regions: Iterable[Region]) -> list[Pick]:
+    return [Pick(tuple(enumerate(box))) for region in regions for box in region.boxes]

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -13,14 +13,12 @@ from jax import lax
 from jax.core import Tracer
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, auto_axes
 
-Intervals = tuple[tuple[int, int], ...]
-"""Positions along one axis, as ascending `(start, stop)` pairs that do not touch."""
-
-Box = tuple[Intervals, ...]
-"""The product of one `Intervals` per axis."""
+from unifreeze.regions.intervals import Box, Intervals, Layer, positions
+from unifreeze.text import abridged
 
 # Up to here a few copies of contiguous memory beat one gather or scatter.
 _FEW_RUNS = 8
+_ASCENDING = {"indices_are_sorted": True, "unique_indices": True}
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +41,10 @@ class Region:
         """The slices `runs` of one axis, and the whole of the others."""
         box = tuple(runs if i == axis else ((0, length),) for i, length in enumerate(shape))
         return cls(shape, (box,))
+
+    @classmethod
+    def of_layer(cls, shape: tuple[int, ...], layer: Layer | None) -> Self:
+        return cls.all(shape) if layer is None else cls.along(shape, *layer.cuts[0])
 
     @property
     def size(self) -> int:
@@ -75,19 +77,16 @@ class Region:
         return taken[0] if len(taken) == 1 else jnp.concatenate([part.ravel() for part in taken])
 
     def put(self, array: Any, joined: Any) -> Any:
-        """A copy of `array` with `joined` in this region."""
+        """A copy of `array` with `joined` in this region, in the wider of their dtypes."""
         if self.whole:
             return joined
+        if array.dtype != joined.dtype:
+            dtype = jax.dtypes.canonicalize_dtype(jnp.promote_types(array.dtype, joined.dtype))
+            array, joined = array.astype(dtype), joined.astype(dtype)
         if sharding := self._awkward_sharding(array) or self._shared_sharding(array, joined):
             return _automatically(Region.put, sharding, self, array, joined)
-        if len(self.boxes) == 1:
-            return _put(array, self.boxes[0], joined)
-        start = 0
-        for box in self.boxes:
-            shape = _box_shape(box)
-            stop = start + math.prod(shape)
-            array = _put(array, box, joined[start:stop].reshape(shape))
-            start = stop
+        for box, part in self._parts(joined):
+            array = _put(array, box, part)
         return array
 
     def add(self, array: Any, joined: Any) -> Any:
@@ -104,11 +103,29 @@ class Region:
         box, *more = list(self.boxes)
         if others or more:
             return self.put(array, self.take(array) + joined)
-        runs = box[axis]
-        where = (slice(None),) * axis + (slice(*runs[0]) if len(runs) == 1 else positions(runs),)
-        return (
-            jnp.asarray(array).at[where].add(joined, indices_are_sorted=True, unique_indices=True)
-        )
+        return _at(array, axis, box[axis]).add(joined, **_ASCENDING)
+
+    def take_on_host(self, array: np.ndarray) -> np.ndarray:
+        """Like `take`, which would narrow float64 and go through a device."""
+        if self.whole:
+            return array
+        taken = [array[np.ix_(*map(positions, box))].ravel() for box in self.boxes]
+        return np.concatenate(taken).reshape(self.joined_shape)
+
+    def put_on_host(self, array: np.ndarray, joined: np.ndarray) -> np.ndarray:
+        """Like `put`, for NumPy."""
+        array = array.astype(jnp.promote_types(array.dtype, joined.dtype))
+        for box, part in self._parts(joined):
+            array[np.ix_(*map(positions, box))] = part
+        return array
+
+    def _parts(self, joined: Any) -> Iterator[tuple[Box, Any]]:
+        """Each box with its share of `joined`."""
+        start = 0
+        for box in self.boxes:
+            stop = start + math.prod(shape := _box_shape(box))
+            yield box, joined if len(self.boxes) == 1 else joined[start:stop].reshape(shape)
+            start = stop
 
     def _awkward_sharding(self, array: Any) -> NamedSharding | None:
         """The sharding of `array`, if JAX would lose it, or refuse to follow it through a cut."""
@@ -136,10 +153,6 @@ class Region:
         return "+".join(
             f"[{', '.join(map(_runs_text, box[:rank], self.shape))}]" for box in self.boxes
         )
-
-
-def positions(runs: Intervals) -> np.ndarray:
-    return np.concatenate([np.arange(start, stop) for start, stop in runs])
 
 
 def dividing(entry: Any, length: int, sizes: Mapping[str, int]) -> Any:
@@ -174,7 +187,7 @@ def _runs_text(runs: Intervals, length: int) -> str:
     if runs == ((0, length),):
         return ":"
     texts = [str(start) if stop == start + 1 else f"{start}:{stop}" for start, stop in runs]
-    return "|".join(texts if len(texts) <= 4 else [*texts[:2], "...", texts[-1]])
+    return abridged(texts, 4, "|")
 
 
 def _take(array: Any, box: Box) -> Any:
@@ -182,12 +195,16 @@ def _take(array: Any, box: Box) -> Any:
         if runs == ((0, array.shape[axis]),):
             continue
         if len(runs) <= _FEW_RUNS:
-            array = jnp.concatenate(
-                [lax.slice_in_dim(array, *run, axis=axis) for run in runs], axis
-            )
+            parts = [lax.slice_in_dim(array, *run, axis=axis) for run in runs]
+            array = jnp.concatenate(parts, axis)
         else:
             array = jnp.take(array, positions(runs), axis, mode="clip")
     return array
+
+
+def _at(array: Any, axis: int, runs: Intervals) -> Any:
+    picked = slice(*runs[0]) if len(runs) == 1 else positions(runs)
+    return jnp.asarray(array).at[(slice(None),) * axis + (picked,)]
 
 
 def _put(array: Any, box: Box, joined: Any) -> Any:
@@ -197,10 +214,7 @@ def _put(array: Any, box: Box, joined: Any) -> Any:
         slab = Region.along(array.shape, axis, runs).take(array)
         joined = _put(slab, (*box[:axis], ((0, slab.shape[axis]),), *box[axis + 1 :]), joined)
     if len(runs) > _FEW_RUNS:
-        where = (slice(None),) * axis + (positions(runs),)
-        return (
-            jnp.asarray(array).at[where].set(joined, indices_are_sorted=True, unique_indices=True)
-        )
+        return _at(array, axis, runs).set(joined, **_ASCENDING)
     offset = 0
     for start, stop in runs:
         part = lax.slice_in_dim(joined, offset, offset + stop - start, axis=axis)

@@ -39,6 +39,11 @@ class Rules:
         """The label of what no rule matches."""
         return FROZEN if self.rules and self.rules[0].label != FROZEN else TRAIN
 
+    @property
+    def groups(self) -> tuple[str, ...]:
+        labels = (self.default, *(rule.label for rule in self.rules))
+        return tuple(label for label in dict.fromkeys(labels) if label != FROZEN)
+
     def at(self, step: int) -> "Rules":
         """These rules with what starts after `step` frozen, and no `from` left."""
         reached = int(step)

@@ -29,7 +29,7 @@ class Scanner:
 
     def take(self, text: str) -> bool:
         found = self.text.startswith(text, self.at)
-        self.at += len(text) * found
+        self.at += len(text) if found else 0
         return found
 
     def skip(self, *, lines: bool = False) -> None:

@@ -173,8 +173,8 @@ def _index(scanner: Scanner) -> Index:
     while scanner.take("," if items else "["):
         items.append(_item(scanner))
     if not scanner.take("]"):
-        is_range = scanner.next in ("-", ".")
-        raise scanner.expected("']'", "A range is a Python slice, such as [0:4]." * is_range)
+        hint = "A range is a Python slice, such as [0:4]." if scanner.next in ("-", ".") else ""
+        raise scanner.expected("']'", hint)
     return Index(tuple(items), span=scanner.since(start))
 
 

@@ -56,6 +56,12 @@ class Name(_Placed):
     def is_glob(self) -> bool:
         return "*" in self.text and not self.exact
 
+    def matches(self, *texts: str) -> bool:
+        """Whether it stands for any of `texts`."""
+        if self.is_glob:
+            return any(_matches_glob(self.text, text) for text in texts)
+        return self.text in texts
+
     def __str__(self) -> str:
         return json.dumps(self.text, ensure_ascii=False) if self.exact else self.text
 
@@ -127,7 +133,7 @@ class Selector(_Placed):
     optional: bool = False
 
     def __str__(self) -> str:
-        return _steps_text(self.steps) + "?" * self.optional
+        return _steps_text(self.steps) + ("?" if self.optional else "")
 
 
 @dataclass(frozen=True)
@@ -194,3 +200,17 @@ def _steps_text(steps: tuple[Step, ...]) -> str:
         str(step) if i == 0 or isinstance(step, Index) else f".{step}"
         for i, step in enumerate(steps)
     )
+
+
+def _matches_glob(pattern: str, text: str) -> bool:
+    """Taking each fixed part at its first place is always right, so nothing is tried twice."""
+    first, *middle, last = pattern.split("*")
+    at, end = len(first), len(text) - len(last)
+    if at > end or not text.startswith(first) or not text.endswith(last):
+        return False
+    for part in middle:
+        at = text.find(part, at, end)
+        if at < 0:
+            return False
+        at += len(part)
+    return True

@@ -29,7 +29,12 @@ class _Found(NamedTuple):
 
 
 class SelectorFinder:
-    """Selectors for atoms of one rank may spill onto higher ranks, which later rules take back."""
+    """Finds the selectors for one rule, given the order of all the rules.
+
+    An atom's rank is the position of the rule that is to decide it. The last rule wins, so a
+    selector may also match atoms of a higher rank, but none of a lower one. If a later rule freezes
+    the head, `**` will do for everything else.
+    """
 
     def __init__(self, subtrees: Subtrees, ranks: np.ndarray) -> None:
         self._subtrees = subtrees
@@ -59,17 +64,13 @@ class SelectorFinder:
                 by_position.append((i, _Found((), frozenset())))
             else:
                 outside += held
-        ranges = [
-            steps for steps, _ in _ranges(run.siblings, sorted(by_position, key=lambda s: s[0]), {})
-        ]
+        ranges = [steps for steps, _ in _ranges(run.siblings, by_position, {})]
         return ranges + self._by_paths(sorted(outside), rank)
 
     def by_arrays(self, atoms: Sequence[int]) -> list[Steps]:
         """Selectors that end on these arrays, so that brackets after them take a slice."""
-        return [
-            (*self._subtrees.prefix, *f.steps)
-            for f in self._within(self._subtrees.root, atoms, None)
-        ]
+        found = self._within(self._subtrees.root, atoms, None)
+        return [(*self._subtrees.prefix, *steps) for steps, _ in found]
 
     def _within(self, subtree: Subtree, atoms: Sequence[int], rank: int | None) -> list[_Found]:
         if not subtree.children or (rank is not None and self._lowest(subtree, None) >= rank):
@@ -89,9 +90,7 @@ class SelectorFinder:
             if siblings.steps and child.name is not None:
                 names[siblings][position] = child.name
         for siblings, members in by_position.items():
-            found += _ranges(
-                siblings, sorted(members, key=lambda member: member[0]), names[siblings]
-            )
+            found += _ranges(siblings, members, names[siblings])
         return found if rank is None else self._with_patterns(subtree, found, rank)
 
     def _with_patterns(self, subtree: Subtree, found: list[_Found], rank: int) -> list[_Found]:
@@ -122,14 +121,13 @@ class SelectorFinder:
 
 
 def split(subtree: Subtree, atoms: Sequence[int]) -> Iterator[tuple[Subtree, list[int]]]:
-    """The children of `unit` that hold some of the ascending `atoms`, each with its share."""
+    """The children of `subtree` that hold some of the ascending `atoms`, each with its share."""
 
     def holder(atom: int) -> int:
         return bisect.bisect_right(subtree.children, atom, key=lambda child: child.start) - 1
 
-    return (
-        (subtree.children[i], list(held)) for i, held in itertools.groupby(atoms, holder) if i >= 0
-    )
+    shares = itertools.groupby(atoms, holder)
+    return ((subtree.children[i], list(held)) for i, held in shares if i >= 0)
 
 
 def _length(selectors: Iterable[Steps]) -> int:
@@ -187,7 +185,7 @@ def _ranges(
 ) -> list[_Found]:
     """One selector for each range of members that go on alike. A lone one goes by its name."""
     alike: dict[Steps, dict[int, frozenset[str]]] = defaultdict(dict)
-    for position, (steps, tags) in members:
+    for position, (steps, tags) in sorted(members, key=lambda member: member[0]):
         alike[steps][position] = tags
     ranges = []
     for steps, held in alike.items():

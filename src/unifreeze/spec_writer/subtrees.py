@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from unifreeze.spec.syntax import Deep, Name, Role, Step
-from unifreeze.view.blocks import competing
 from unifreeze.view.node import Node, holding_parameters
 from unifreeze.view.outline import Outline
 
@@ -17,7 +16,7 @@ Steps = tuple[Step, ...]
 
 
 class Atom(NamedTuple):
-    """An array, or one layer of it in a stack that has been opened."""
+    """The least that a selector takes without a slice: an array, or one layer of a stacked one."""
 
     node: Node
     layer: int | None
@@ -27,7 +26,7 @@ class Atom(NamedTuple):
 
 @dataclass(eq=False)
 class NumberedMembers:
-    """Units that brackets after `steps` pick from."""
+    """The members of a list, family or stack, which brackets after `steps` pick from."""
 
     steps: Steps
     numbers: Sequence[int]
@@ -85,16 +84,15 @@ class Subtrees:
         runs = self.outline.runs
         found = []
         for run in [] if self._top.parent else runs.under(self._top):
-            scopes = (s for s in run.parent.lineage() if competing(runs.under(s)) == [run])
+            scopes = (s for s in run.parent.lineage() if runs.main(s) == [run])
             places = [
-                [(b.nodes[0], b.layer[1])] if b.layer else [(node, None) for node in b.nodes]
+                [(b.nodes[0], b.layer.position)] if b.layer else [(node, None) for node in b.nodes]
                 for b in run.blocks
             ]
             known = all(place in self._by_place for block in places for place in block)
             if known and (scope := next(scopes, None)):
-                siblings = NumberedMembers(
-                    (*map(Name.literal, scope.path), Role("blocks")), range(len(places))
-                )
+                steps = (*map(Name.literal, scope.path), Role("blocks"))
+                siblings = NumberedMembers(steps, range(len(places)))
                 blocks = [[self._by_place[place] for place in block] for block in places]
                 position = {
                     atom: i
@@ -145,7 +143,7 @@ def pattern(tag: str) -> Steps:
 def _unfit_for_patterns(node: Node) -> list[str]:
     """Names that after `**` would mean a family, wake a sibling of `params`, or read badly."""
     unfit = node.is_collection or node.own != node.name or not node.own.isidentifier()
-    return [*(node.families if node.children else ()), *[node.own] * unfit]
+    return [*node.families, node.own] if unfit else [*node.families]
 
 
 def _note_memberships(parent: Node, subtrees: dict[Node, Subtree]) -> None:

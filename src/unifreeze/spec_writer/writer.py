@@ -12,8 +12,8 @@ import numpy as np
 from unifreeze.errors import SpecError
 from unifreeze.planning.resolve import Piece, Pieces, resolve, treatment
 from unifreeze.planning.rule_matches import RuleMatches
-from unifreeze.regions.grid import Grid
-from unifreeze.regions.region import Intervals, Region, positions
+from unifreeze.regions.intervals import Intervals, contains, positions
+from unifreeze.regions.region import Region
 from unifreeze.spec.rules import Rules
 from unifreeze.spec.syntax import (
     EVERYTHING,
@@ -41,6 +41,8 @@ _NOTHING = Selection(EVERYTHING.selectors, excepted=EVERYTHING.selectors)
 
 
 class RuleOptions(NamedTuple):
+    """What a rule says after its selectors."""
+
     label: str
     start: int = 0
     rate: float = 1.0
@@ -73,11 +75,10 @@ def write_spec(
         raise SpecError("the model has no floating-point parameters")
     wanted = _wanted(view, pieces)
     for draft in _drafts(view, wanted, tolerance):
-        present = {Rules(tuple(draft)).default, *(rule.label for rule in draft)}
+        present = Rules(tuple(draft)).groups
         rules = Rules((*draft, *(Rule(_NOTHING, g) for g in groups if g not in present)))
-        if (found := effect(view, rules)) is not None and _agree(
-            _wanted(view, found), wanted, tolerance
-        ):
+        found = effect(view, rules)
+        if found is not None and _agree(_wanted(view, found), wanted, tolerance):
             return rules
     raise SpecError(
         "no spec can say this, because one path stands for several of the model's arrays. "
@@ -104,7 +105,7 @@ def _wanted(view: View, pieces: Sequence[Sequence[Piece]]) -> Wanted:
     wanted = []
     for leaf, held in zip(view.leaves, pieces, strict=True):
         trained = tuple(p for p in held if p.label != FROZEN and leaf.can_train and leaf.size)
-        wanted.append({RuleOptions(*how): _canonical(r) for how, r in treatment(trained).items()})
+        wanted.append({RuleOptions(*options): r for options, r in treatment(trained).items()})
     return wanted
 
 
@@ -114,13 +115,6 @@ def _agree(first: Wanted, second: Wanted, tolerance: float) -> bool:
         for a, b in zip(first, second, strict=True)
         for x, y in zip(sorted(a), sorted(b), strict=True)
     )
-
-
-def _canonical(region: Region) -> Region:
-    if region.whole:
-        return Region.all(region.shape)
-    grid = Grid.of([region])
-    return grid.region(grid.covered(region))
 
 
 def _drafts(view: View, wanted: Wanted, tolerance: float) -> Iterator[list[Rule]]:
@@ -154,61 +148,63 @@ class _Writer:
             if node.leaf is not None and _by_layer(outline, node, wanted[node.leaf])
         }
         self._subtrees = subtrees = Subtrees(outline, top, layered)
-        self._hows: list[RuleOptions] = []
+        self._treatments: list[RuleOptions] = []
         self._cut: dict[tuple[RuleOptions, Steps], list[int]] = defaultdict(list)
         for i, (node, layer, _) in enumerate(subtrees.atoms):
             assert node.leaf is not None
             whole = _FROZEN
-            for how, region in wanted[node.leaf].items():
+            for options, region in wanted[node.leaf].items():
                 if region.whole:
-                    whole = how
+                    whole = options
                 elif layer is not None and node.leaf in layered:
-                    whole = how if any(a <= layer < b for a, b in region.boxes[0][0]) else whole
+                    whole = options if contains(region.boxes[0][0], layer) else whole
                 else:
                     for index in _slices(region, layer):
-                        self._cut[how, _after(node, index)].append(i)
-            self._hows.append(whole)
+                        self._cut[options, _after(node, index)].append(i)
+            self._treatments.append(whole)
 
     def drafts(self, tolerance: float) -> Iterator[tuple[RuleOptions, list[Rule]]]:
         """Rules, each with what they take for granted about the rest."""
         decaying = self._decaying(tolerance)
-        for hows in [decaying, self._hows] if decaying != self._hows else [self._hows]:
-            counts = Counter(how for how in hows if how.decay is None)
-            usual = [how for how, _ in counts.most_common(2)]
-            for base in dict.fromkeys(
-                [_FROZEN, *usual, *([RuleOptions(TRAIN)] * (RuleOptions(TRAIN) in counts))]
-            ):
-                yield base, self._rules(hows, base)
+        for treatments in (
+            [decaying, self._treatments] if decaying != self._treatments else [self._treatments]
+        ):
+            counts = Counter(options for options in treatments if options.decay is None)
+            usual = [options for options, _ in counts.most_common(2)]
+            for base in dict.fromkeys([_FROZEN, *usual, *(counts.keys() & {RuleOptions(TRAIN)})]):
+                yield base, self._rules(treatments, base)
 
     def beside_params(self) -> list[Rule]:
-        return self._rules(self._hows, _FROZEN) or [_FROZEN.rule([self._subtrees.prefix])]
+        return self._rules(self._treatments, _FROZEN) or [_FROZEN.rule([self._subtrees.prefix])]
 
-    def _rules(self, hows: list[RuleOptions], base: RuleOptions) -> list[Rule]:
+    def _rules(self, treatments: list[RuleOptions], base: RuleOptions) -> list[Rule]:
         atoms: dict[RuleOptions, list[int]] = defaultdict(list)
-        for i, how in enumerate(hows):
-            atoms[how].append(i)
+        for i, options in enumerate(treatments):
+            atoms[options].append(i)
         atoms.pop(base, None)
-        order = sorted(atoms, key=lambda how: -len(atoms[how]))
-        rank = {how: i for i, how in enumerate([base, *order])}
-        ranks = np.array([rank[how] for how in hows])
+        order = sorted(atoms, key=lambda options: -len(atoms[options]))
+        rank = {options: i for i, options in enumerate([base, *order])}
+        ranks = np.array([rank[options] for options in treatments])
         finder = SelectorFinder(self._subtrees, ranks)
-        rules = [self._rule(finder, ranks, how, atoms[how]) for how in order]
+        rules = [self._rule(finder, ranks, options, atoms[options]) for options in order]
         slices = defaultdict(list)
-        for (how, index), cut in self._cut.items():
-            slices[how] += [(*steps, *index) for steps in finder.by_arrays(cut)]
-        return rules + [how.rule(list(map(_unhidden, found))) for how, found in slices.items()]
+        for (options, index), cut in self._cut.items():
+            slices[options] += [(*steps, *index) for steps in finder.by_arrays(cut)]
+        return rules + [
+            options.rule(list(map(_unhidden, found))) for options, found in slices.items()
+        ]
 
     def _rule(
-        self, finder: SelectorFinder, ranks: np.ndarray, how: RuleOptions, atoms: list[int]
+        self, finder: SelectorFinder, ranks: np.ndarray, options: RuleOptions, atoms: list[int]
     ) -> Rule:
         """The shortest of: by paths or by `@blocks`, exactly or widely with an `except`."""
         rank, subtrees = int(ranks[atoms[0]]), self._subtrees
         polish = rank <= _POLISHED_RULES
-        runs = [None, *subtrees.runs[: _POLISHED_RULES * polish]]
-        options = []
-        for run in runs if how.run is None else [subtrees.runs[how.run]]:
-            options.append(how.rule(finder.selectors(atoms, rank, run)))
-            for share in (0.7, 0.45) if polish and len(str(options[-1].selection)) > 20 else ():
+        runs = [None, *subtrees.runs[:_POLISHED_RULES]] if polish else [None]
+        candidates = []
+        for run in runs if options.run is None else [subtrees.runs[options.run]]:
+            candidates.append(options.rule(finder.selectors(atoms, rank, run)))
+            for share in (0.7, 0.45) if polish and len(str(candidates[-1].selection)) > 20 else ():
                 tops = [subtrees.root] if run is None else [b[0] for b in run.blocks if len(b) == 1]
                 wide = (subtree for top in tops for subtree in _mostly(top, atoms, share))
                 holes = sorted(i for u in wide for i in range(u.start, u.stop) if ranks[i] < rank)
@@ -216,37 +212,30 @@ class _Writer:
                     forgiving = ranks.copy()
                     forgiving[holes] = rank
                     selectors = SelectorFinder(subtrees, forgiving).selectors(atoms, rank, run)
-                    excepted = SelectorFinder(subtrees, (ranks != rank).astype(int)).selectors(
-                        holes, 1
-                    )
-                    options.append(how.rule(selectors, excepted))
-        return min(options, key=lambda rule: len(str(rule)))
+                    others = SelectorFinder(subtrees, (ranks != rank).astype(int))
+                    candidates.append(options.rule(selectors, others.selectors(holes, 1)))
+        return min(candidates, key=lambda rule: len(str(rule)))
 
     def _decaying(self, tolerance: float) -> list[RuleOptions]:
         """The atoms' treatments, with rates that fall block by block written as a `decay`."""
-        hows = list(self._hows)
-        if len({how.rate for how in hows}) < 3:
-            return hows
+        treatments = list(self._treatments)
+        if len({options.rate for options in treatments}) < 3:
+            return treatments
         for number, run in enumerate(self._subtrees.runs):
-            for (label, start), rates in _rates_by_block(run, self._hows).items():
+            for (label, start), rates in _rates_by_block(run, self._treatments).items():
                 *earlier, last = sorted(rates)
                 if len(earlier) < 2:
                     continue
                 ratio = (rates[earlier[-1]] / rates[last]) ** (1 / (last - earlier[-1]))
                 decay = float(f"{ratio:.12g}")
-                fits = {
-                    i
-                    for i in rates
-                    if math.isclose(
-                        _decayed(rates[last], decay, last - i), rates[i], rel_tol=tolerance
-                    )
-                }
+                implied = {i: _decayed(rates[last], decay, last - i) for i in rates}
+                fits = {i for i in rates if math.isclose(implied[i], rates[i], rel_tol=tolerance)}
                 if decay == 1 or len(fits) < 3:
                     continue
                 for atom, i in run.position.items():
-                    if i in fits and hows[atom] == RuleOptions(label, start, rates[i]):
-                        hows[atom] = RuleOptions(label, start, rates[last], decay, number)
-        return hows
+                    if i in fits and treatments[atom] == RuleOptions(label, start, rates[i]):
+                        treatments[atom] = RuleOptions(label, start, rates[last], decay, number)
+        return treatments
 
 
 def _decayed(rate: float, decay: float, distance: int) -> float:
@@ -257,21 +246,20 @@ def _decayed(rate: float, decay: float, distance: int) -> float:
 
 
 def _rates_by_block(
-    run: BlockRun, hows: list[RuleOptions]
+    run: BlockRun, treatments: list[RuleOptions]
 ) -> dict[tuple[str, int], dict[int, float]]:
     """For each group and stage, the usual rate in each block."""
-    counts = Counter((i, hows[atom]) for atom, i in run.position.items())
+    counts = Counter((i, treatments[atom]) for atom, i in run.position.items())
     rates: dict[tuple[str, int], dict[int, float]] = defaultdict(dict)
-    for (i, how), _ in counts.most_common():
-        rates[how.label, how.start].setdefault(i, how.rate)
+    for (i, options), _ in counts.most_common():
+        rates[options.label, options.start].setdefault(i, options.rate)
     return rates
 
 
 def _mostly(subtree: Subtree, atoms: Sequence[int], share: float) -> list[Subtree]:
-    """The outermost units of which `atoms` make up more than `share`."""
-    atoms = atoms[
-        bisect.bisect_left(atoms, subtree.start) : bisect.bisect_left(atoms, subtree.stop)
-    ]
+    """The outermost subtrees of which `atoms` make up more than `share`."""
+    start, stop = (bisect.bisect_left(atoms, end) for end in (subtree.start, subtree.stop))
+    atoms = atoms[start:stop]
     if len(atoms) > share * (subtree.stop - subtree.start):
         return [subtree]
     return [found for child, held in split(subtree, atoms) for found in _mostly(child, held, share)]
@@ -289,7 +277,7 @@ def _slices(region: Region, layer: int | None = None) -> Iterator[Index]:
     """Brackets that together take `region`, or its part in one layer."""
     for box in region.boxes:
         axes = list(zip(box, region.shape, strict=True))
-        if layer is not None and not any(a <= layer < b for a, b in axes.pop(0)[0]):
+        if layer is not None and not contains(axes.pop(0)[0], layer):
             continue
         while len(axes) > 1 and axes[-1][0] == ((0, axes[-1][1]),):
             axes.pop()
@@ -322,7 +310,7 @@ def _spelt_out(view: View, wanted: Wanted) -> list[Rule]:
         assert node.leaf is not None
         path = tuple(Name(name, exact=True) for name in node.path)
         rules.append(_FROZEN.rule([path or (Deep(),)]))
-        for how, region in wanted[node.leaf].items():
+        for options, region in wanted[node.leaf].items():
             cuts = [()] if region.whole else [_after(node, index) for index in _slices(region)]
-            rules.append(how.rule([_unhidden((*path, *cut)) or (Deep(),) for cut in cuts]))
+            rules.append(options.rule([_unhidden((*path, *cut)) or (Deep(),) for cut in cuts]))
     return rules

@@ -7,7 +7,6 @@ import optax
 
 from unifreeze.backends.registry import ActiveBackends
 from unifreeze.regions.region import dividing
-from unifreeze.view.leaf import EntryInfo
 
 
 def tolerating_boxes(
@@ -26,7 +25,7 @@ def tolerating_boxes(
 
         def fitted(node: Any) -> Any:
             owner = active.owner(node)
-            if owner is None or not (names := _axis_names(active, node)):
+            if owner is None or not (names := active.axis_names(node)):
                 return node
             [array] = jax.tree.leaves(node)
             if array.ndim != len(names) or array.size == 1:
@@ -35,7 +34,7 @@ def tolerating_boxes(
             return node if kept == names else owner.with_axis_names(node, kept)
 
         state = inner.init(params)
-        return jax.tree.map(fitted, state, is_leaf=lambda node: bool(_axis_names(active, node)))
+        return jax.tree.map(fitted, state, is_leaf=lambda node: bool(active.axis_names(node)))
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         stored, structure = jax.tree.flatten(state)
@@ -44,11 +43,3 @@ def tolerating_boxes(
         return updates, structure.unflatten(jax.tree.leaves(state))
 
     return optax.GradientTransformationExtraArgs(init, update)
-
-
-def _axis_names(active: ActiveBackends, node: Any) -> tuple[Any, ...]:
-    """The names that `node` gives the axes of its array, if it is a box around just one."""
-    owner = active.owner(node)
-    if owner is None or len(jax.tree.leaves(node)) != 1:
-        return ()
-    return owner.read(node).info.get((), EntryInfo()).axis_names

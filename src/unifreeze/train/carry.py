@@ -1,7 +1,7 @@
 """Carrying an optimizer's state from one spec to another."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +12,10 @@ from jax.core import Tracer
 
 from unifreeze.errors import SpecError, warn
 from unifreeze.planning.plan import SpecLike
-from unifreeze.regions.grid import union
+from unifreeze.regions.grid import minus, overlap, union
 from unifreeze.regions.region import Region
-from unifreeze.train.moments import common, equal, minus, moved, store
+from unifreeze.text import abridged
+from unifreeze.train.moments import equal, moved, store
 from unifreeze.train.read_state import UNNAMED, Regions, StateReader, StateTuple
 
 
@@ -36,7 +37,9 @@ class CarryReport:
 
     def __repr__(self) -> str:
         lists = {"kept": self.kept, "dropped": self.dropped, "new": self.new}
-        lines = [f"{name:<7}  {len(paths):>4}  {_some(paths)}" for name, paths in lists.items()]
+        lines = [
+            f"{name:<7}  {len(paths):>4}  {abridged(paths, 5)}" for name, paths in lists.items()
+        ]
         return "\n".join([*map(str.rstrip, lines), *self.notes])
 
 
@@ -152,7 +155,7 @@ class _Carrier:
         used, joining, uncut = {}, {}, {}
         for i, cells in target.moments.items():
             region = target.scope.regions[i]
-            givers = [s for s in sources if i in s.moments and common(region, s.scope.regions[i])]
+            givers = [s for s in sources if i in s.moments and overlap(region, s.scope.regions[i])]
             values = [moved(i, name, givers, target) for name in cells] if givers else []
             if any(value is None for value in values):
                 uncut[i], givers = region, []
@@ -161,13 +164,13 @@ class _Carrier:
                 store(cell, values[n] if givers else cell.value)
             used |= {id(giver): giver for giver in givers}
             had = [giver.scope.regions[i] for giver in givers]
-            self._kept[i] += [part for other in had if (part := common(region, other))]
+            self._kept[i] += [part for other in had if (part := overlap(region, other))]
             if i in self._new.trained and (rest := minus(region, had)):
                 joining[i] = rest
         if uncut:
             self._warn(
                 f"{target} does not keep a value for each element, so it cannot follow a change "
-                f"of slice or of layout, and starts afresh for {_some(self._paths(uncut))}."
+                f"of slice or of layout, and starts afresh for {abridged(self._paths(uncut), 5)}."
             )
         return list(used.values()), joining
 
@@ -182,7 +185,7 @@ class _Carrier:
             return self._count
         if joining:
             problem += (
-                f". New to it: {_some(self._paths(joining))}. With the old count, Adam would "
+                f". New to it: {abridged(self._paths(joining), 5)}. With the old count, Adam would "
                 "give them steps of 3 to 6 times the learning rate"
             )
         raise SpecError(
@@ -201,7 +204,7 @@ class _Carrier:
     def _meet(self, source: StateTuple, target: StateTuple) -> bool:
         theirs, ours = (r.moments or r.scope.regions for r in (source, target))
         return any(
-            common(source.scope.regions[i], target.scope.regions[i]) for i in ours if i in theirs
+            overlap(source.scope.regions[i], target.scope.regions[i]) for i in ours if i in theirs
         )
 
     def _alike(self, sources: list[StateTuple], target: StateTuple) -> bool:
@@ -221,8 +224,8 @@ class _Carrier:
         kept = {}
         for i in before.keys() & after.keys():
             carried = minus(union(self._kept[i]), self._lost[i]) if self._kept[i] else None
-            both = common(before[i], after[i])
-            if carried and both and (part := common(carried, both)):
+            both = overlap(before[i], after[i])
+            if carried and both and (part := overlap(carried, both)):
                 kept[i] = part
         had, has = ({r.kind[0] for r in rs if r.moments} for rs in (self._sources, self._new.all))
         if had == {UNNAMED} and UNNAMED not in has:
@@ -231,9 +234,10 @@ class _Carrier:
                 "Restore the checkpoint into the structure that the old optimizer's init gives."
             )
         if had != has:
+            old, new = (", ".join(sorted(kinds)) or "nothing" for kinds in (had, has))
             note = (
-                f"For each parameter the old state has {_some(sorted(had)) or 'nothing'} and the "
-                f"new one {_some(sorted(has)) or 'nothing'}; only what both have is carried."
+                f"For each parameter the old state has {old} and the new one {new}; only what "
+                "both have is carried."
             )
             (self._notes.append if kept or not has else self._warn)(note)
 
@@ -270,12 +274,8 @@ def _with_state(records: Iterable[StateTuple], trained: Regions) -> dict[int, Re
     for record in records:
         for i in record.moments.keys() & trained.keys():
             found[i].add(record.scope.regions[i])
-    return {i: part for i in found if (part := common(union([*found[i]]), trained[i]))}
+    return {i: part for i in found if (part := overlap(union([*found[i]]), trained[i]))}
 
 
 def _is_integer(value: Any) -> bool:
     return jnp.ndim(value) == 0 and jnp.issubdtype(jnp.result_type(value), jnp.integer)
-
-
-def _some(paths: Sequence[str]) -> str:
-    return ", ".join(paths if len(paths) <= 5 else [*paths[:3], "...", paths[-1]])

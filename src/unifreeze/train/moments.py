@@ -1,7 +1,6 @@
 """Moving the arrays of an optimizer state from one region of a parameter to another."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import auto_axes
 
-from unifreeze.regions.grid import Grid
 from unifreeze.regions.region import Region
 from unifreeze.train.read_state import Cell, StateTuple
+from unifreeze.view.leaf import is_key, key_data
 
 
 def moved(i: int, name: Any, sources: list[StateTuple], target: StateTuple) -> Any:
@@ -51,29 +50,10 @@ def store(cell: Cell, value: Any) -> None:
     placed = getattr(like, "committed", False)
     if not placed and getattr(value, "committed", False):
         value = jax.device_get(value)
-    value = jnp.array(value, None if _is_key(like) else jnp.result_type(like))
+    value = jnp.array(value, None if is_key(like) else jnp.result_type(like))
     cell.value = jax.device_put(value, like.sharding) if placed else value
 
 
-def minus(region: Region, others: Sequence[Region]) -> Region | None:
-    if not others:
-        return region
-    if region in others:
-        return None
-    grid = Grid.of([region, *others])
-    cells = grid.covered(region) & ~grid.covered(*others)
-    return grid.region(cells) if cells.any() else None
-
-
-def common(first: Region, second: Region) -> Region | None:
-    outside = minus(first, [second])
-    return first if outside is None else minus(first, [outside])
-
-
 def equal(first: Any, second: Any) -> bool:
-    first, second = (jax.random.key_data(x) if _is_key(x) else x for x in (first, second))
+    first, second = key_data(first), key_data(second)
     return jnp.shape(first) == jnp.shape(second) and np.array_equal(first, second)
-
-
-def _is_key(value: Any) -> bool:
-    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)

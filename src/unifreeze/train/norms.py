@@ -14,7 +14,7 @@ from unifreeze.backends.protocol import Backend, Keys, read_children
 from unifreeze.backends.registry import ActiveBackends
 from unifreeze.errors import SpecError, warn
 from unifreeze.planning.plan import Plan, SpecLike, bind, parsed
-from unifreeze.regions.grid import Grid
+from unifreeze.regions.grid import as_mask
 from unifreeze.view.leaf import LeafType
 from unifreeze.view.paths import Path, dotted, split_keys
 
@@ -46,17 +46,17 @@ def hold_norms(
     @functools.wraps(fn, updated=())
     def wrapped(params: Any, *args: Any, **kwargs: Any) -> Result:
         layers = _Layers(bind(params, compiled, backend)[1])
-
         backends = ActiveBackends().all
+
+        def marking(backend: Backend, node: Any, keys: Keys) -> Any:
+            return backend.mark_norms(node, keys, layers)
 
         def unmarked(tree: Any) -> Any:
             return _offer(tree, (), backends, lambda backend, node, _: backend.unmark_norms(node))
 
         with contextlib.ExitStack() as stack:
             stack.callback(unmarked, params)  # Some frameworks' models are marked in place.
-            marked = _offer(
-                params, (), backends, lambda b, node, at: b.mark_norms(node, at, layers)
-            )
+            marked = _offer(params, (), backends, marking)
             layers.warn_of_the_rest()
             for active in backends:
                 stack.enter_context(active.intercept_norms(marked))
@@ -114,8 +114,7 @@ class _Layers:
                 "of them train, and it has no parameters of its own to tell which."
             )
             return False
-        grid = Grid.of(regions)
-        return np.broadcast_to(~grid.spread(grid.covered(*regions)), regions[0].shape)
+        return ~as_mask(*regions)
 
     def warn_of_the_rest(self) -> None:
         """Statistics beside frozen parameters, in a layer that no framework has asked about."""

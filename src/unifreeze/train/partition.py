@@ -12,7 +12,6 @@ from unifreeze.backends.walk import Structure
 from unifreeze.errors import SpecError
 from unifreeze.planning.plan import SpecLike, bind
 from unifreeze.regions.region import Region
-from unifreeze.train.tree_with_plan import put
 from unifreeze.view.leaf import LeafType
 
 
@@ -84,10 +83,10 @@ def stop_gradient(params: Any, spec: SpecLike, *, backend: str | None = None) ->
 
     def stopped(value: Any, region: Region | None, leaf_type: LeafType) -> Any:
         if region is None:
-            is_data = leaf_type not in (LeafType.FIXED, LeafType.SETTING) and isinstance(
-                value, jax.Array
+            is_data = leaf_type not in (LeafType.FIXED, LeafType.SETTING)
+            return (
+                jax.lax.stop_gradient(value) if is_data and isinstance(value, jax.Array) else value
             )
-            return jax.lax.stop_gradient(value) if is_data else value
         return value if region.whole else _only_through(region, value)
 
     types = (leaf.type for leaf in plan.view.leaves)
@@ -118,7 +117,7 @@ def _join(part: Any, rest: Any) -> Any:
     if isinstance(rest, Around):
         if getattr(part, "shape", None) != rest.region.joined_shape:
             raise ValueError(f"a slice should have the shape {rest.region.joined_shape}")
-        return put(rest.region, rest.array, part)
+        return rest.region.put(rest.array, part)
     if part is not None and rest is not None:
         raise ValueError("both trees hold a leaf at the same place")
     return rest if part is None else part

@@ -54,7 +54,7 @@ class StateTuple:
     """What it keeps once for all of them, by field."""
 
     def __str__(self) -> str:
-        return self.kind[0] + f" of {self.scope.name!r}" * bool(self.scope.name)
+        return f"{self.kind[0]} of {self.scope.name!r}" if self.scope.name else self.kind[0]
 
 
 class StateReader:

@@ -51,8 +51,7 @@ def state_shardings(tx: Transform, params: Any, shardings: Any = None) -> Any:
     found = []
 
     def trace(arrays: dict[int, Any]) -> None:
-        model = flat.rebuild(arrays.get(i, value) for i, value in enumerate(flat.values))
-        found.append(jax.tree.map(placement, init(model)))
+        found.append(jax.tree.map(placement, init(flat.replaced(arrays))))
 
     with jax.sharding.use_abstract_mesh(typed):
         jax.eval_shape(trace, arrays)

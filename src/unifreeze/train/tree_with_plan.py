@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from unifreeze.planning.plan import Plan, bind
@@ -34,20 +33,12 @@ class TreeWithPlan:
         for stage in (stage for stage in self.parts if stage.start):
             for i, region in self.regions(stage).items():
                 gated = jnp.where(step >= stage.start, region.take(values[i]), 0)
-                values[i] = put(region, values[i], gated)
+                values[i] = region.put(values[i], gated)
         return self.skeleton.tree({i: region.take(values[i]) for i, region in self.trained.items()})
 
     def replaced(self, regions: Mapping[int, Region], tree: Any) -> list[Any]:
         """The values, with those of `tree` in `regions`."""
         values = list(self.values)
         for i, joined in self.skeleton.values(tree, regions).items():
-            values[i] = put(regions[i], values[i], joined)
+            values[i] = regions[i].put(values[i], joined)
         return values
-
-
-def put(region: Region, array: Any, joined: Any) -> Any:
-    """Like `region.put`, in the wider of the two dtypes."""
-    if region.whole:
-        return joined
-    dtype = jax.dtypes.canonicalize_dtype(jnp.promote_types(array.dtype, joined.dtype))
-    return region.put(array.astype(dtype), joined.astype(dtype))

@@ -1,9 +1,12 @@
 """Runs of repeated blocks, and which of them is the main one."""
 
+import functools
 import re
 from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
+from unifreeze.regions.intervals import Layer
 from unifreeze.view.kinds import Kinds
 from unifreeze.view.node import Node, stage_of
 from unifreeze.view.stacks import Stack, Stacks
@@ -18,8 +21,7 @@ _STAGE_NAME = re.compile(r"group|stage", re.IGNORECASE)
 
 class Block(NamedTuple):
     nodes: tuple[Node, ...]
-    layer: tuple[int, int] | None = None
-    """In a stack, the axis and the position on it."""
+    layer: Layer | None = None
 
 
 class Run(NamedTuple):
@@ -35,6 +37,12 @@ class Run(NamedTuple):
     def name(self) -> str:
         return self.stem or self.parent.own
 
+    def leaves(self) -> Iterator[tuple[Node, Layer | None, int]]:
+        """Each leaf, or layer of a stacked leaf, with the position of its block."""
+        for position, (nodes, layer) in enumerate(self.blocks):
+            for leaf in dict.fromkeys(leaf for node in nodes for leaf in node.leaves()):
+                yield leaf, layer, position
+
     def __str__(self) -> str:
         return ".".join(filter(None, (*self.parent.path, self.stem)))
 
@@ -42,7 +50,7 @@ class Run(NamedTuple):
 def stack_blocks(node: Node, stack: Stack) -> tuple[Block, ...]:
     # A selector may go on from any of the wrappers that hold the whole stack.
     nodes = tuple(shared_chain(node))
-    return tuple(Block(nodes, (stack.axis, i)) for i in range(stack.length))
+    return tuple(Block(nodes, layer) for layer in stack.layers)
 
 
 def competing(runs: list[Run]) -> list[Run]:
@@ -72,15 +80,14 @@ class RunFinder:
         self._stacks = stacks
         self._kinds = kinds
         self._view = stacks.view
-        self._found: dict[Node, list[Run]] = {}
+        self.under = functools.cache(self._search)
 
-    def under(self, node: Node) -> list[Run]:
-        """The outermost runs at or under `node`."""
-        if node not in self._found:
-            self._found[node] = self._search(node)
-        return self._found[node]
+    def main(self, node: Node) -> list[Run]:
+        """The runs under `node` that could be what `@blocks` means. Several mean doubt."""
+        return competing(self.under(node))
 
     def _search(self, node: Node) -> list[Run]:
+        """The outermost runs at or under `node`."""
         if stack := self._stacks.at(node):
             return [self._stacked(node, stack)] if self._stacks_layers(node) else []
         runs: list[Run] = []

@@ -20,7 +20,7 @@ class Kinds:
     def __init__(self, stacks: Stacks) -> None:
         self._stacks = stacks
         self._view = stacks.view
-        self._guesses: dict[Node, Kind | None] = {}
+        self._guessed = functools.cache(self._guess)
 
     def of(self, node: Node) -> Kind | None:
         """The kind of layer that the leaf at `node` is a weight or bias of."""
@@ -30,9 +30,7 @@ class Kinds:
         if leaf.kind is not None and node is self._view.find(leaf.address):
             return leaf.kind
         if node.own in WEIGHT_NAMES or node.own in BIAS_NAMES or _is_weight_norm(node):
-            if node.parent not in self._guesses:
-                self._guesses[node.parent] = self._guess(node.parent)
-            return self._guesses[node.parent]
+            return self._guessed(node.parent)
         if node.own.endswith(("proj_weight", "proj_bias")):
             return "linear"
         if _EMBEDDING.search(node.own) and not _PROJECTION.search(node.own):

@@ -5,6 +5,9 @@ import math
 from collections.abc import Hashable
 from typing import Any, Literal, NamedTuple
 
+import jax
+import jax.numpy as jnp
+
 from unifreeze.view.paths import Path
 
 Kind = Literal["linear", "conv", "norm", "embedding"]
@@ -114,3 +117,14 @@ class Leaf(NamedTuple):
 def output_axis(order: Order | None) -> int | None:
     """Which axis of one layer's weight counts its outputs: the first, or the last."""
     return None if order is None else 0 if order == "out_in" else -1
+
+
+def is_key(value: Any) -> bool:
+    """Whether an array or a `Leaf` holds typed PRNG keys."""
+    dtype = getattr(value, "dtype", None)
+    return dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+def key_data(value: Any) -> Any:
+    """`value`, or for PRNG keys their bits."""
+    return jax.random.key_data(value) if is_key(value) else value

@@ -1,5 +1,6 @@
 """One segment of the common paths, with its numbered families."""
 
+import functools
 import re
 from collections.abc import Iterator
 
@@ -12,18 +13,7 @@ _DIGITS = re.compile(r"([0-9]+)")
 
 
 class Node:
-    __slots__ = (
-        "_families",
-        "_named",
-        "arrays",
-        "children",
-        "is_collection",
-        "leaf",
-        "name",
-        "own",
-        "parent",
-        "size",
-    )
+    """One segment of a model's paths: a layer, a module around layers, or a leaf."""
 
     def __init__(self, own: str, parent: "Node | None") -> None:
         self.own = own
@@ -38,8 +28,6 @@ class Node:
         """How many arrays that can train are at or under this node."""
         self.size = 0
         """How many elements those have."""
-        self._families: dict[str, Family] | None = None
-        self._named: dict[str, Node] | None = None
 
     @property
     def path(self) -> Path:
@@ -54,9 +42,11 @@ class Node:
 
     def child(self, name: str) -> "Node | None":
         """The child with this own or common name."""
-        if self._named is None:
-            self._named = {node.name: node for node in self.children.values()} | self.children
-        return self._named.get(name)
+        return self._by_name.get(name)
+
+    @functools.cached_property
+    def _by_name(self) -> "dict[str, Node]":
+        return {node.name: node for node in self.children.values()} | self.children
 
     def walk(self) -> "Iterator[Node]":
         pending: list[Node] = [self]
@@ -77,19 +67,18 @@ class Node:
             if node.children and node.arrays and not node.is_collection
         ]
 
-    @property
+    @functools.cached_property
     def families(self) -> dict[str, Family]:
         """Numbered children by stem: `blocks` for `blocks_3`, and the empty one for a list.
 
         `layer4_1` is member 1 of `layer4`, and with `layer4_0` it makes up member 4 of `layer`.
         """
-        if self._families is None:
-            self._families = {}
-            numbered = [(found, n) for n in self.children.values() if (found := number(n.name))]
-            numbered += [(outer, n) for (stem, _), n in numbered if (outer := stage_of(stem))]
-            for (stem, count), node in sorted(numbered, key=lambda pair: pair[0][1]):
-                self._families.setdefault(stem, {}).setdefault(count, []).append(node)
-        return self._families
+        families: dict[str, Family] = {}
+        numbered = [(found, n) for n in self.children.values() if (found := number(n.name))]
+        numbered += [(outer, n) for (stem, _), n in numbered if (outer := stage_of(stem))]
+        for (stem, count), node in sorted(numbered, key=lambda pair: pair[0][1]):
+            families.setdefault(stem, {}).setdefault(count, []).append(node)
+        return families
 
     def bare_member(self, stem: str) -> "Node | None":
         """The layer `x` beside `x_1`, where no framework has said that it is member 0."""
@@ -99,9 +88,6 @@ class Node:
 
     def __str__(self) -> str:
         return dotted(self.path)
-
-    def __repr__(self) -> str:
-        return f"Node({str(self)!r})"
 
 
 def number(name: str) -> tuple[str, int] | None:

@@ -1,10 +1,12 @@
 """Layers stacked along an axis for `scan`: declared, or recognised by their shapes."""
 
+import functools
 import math
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from unifreeze.regions.intervals import Layer
 from unifreeze.view.node import Node
 from unifreeze.view.view import View
 
@@ -16,23 +18,23 @@ class Stack(NamedTuple):
     axis: int
     length: int
 
+    @property
+    def layers(self) -> list[Layer]:
+        return [Layer(self.axis, position) for position in range(self.length)]
+
 
 class Stacks:
     def __init__(self, view: View, declared: Mapping[Node, Stack] | None = None) -> None:
         self.view = view
         self.declared = declared or {}
         self._above_declared = {n for node in self.declared for n in node.lineage()[:-1]}
-        self._found: dict[Node, Stack | None] = {}
-        self._lengths: dict[Node, int | None] = {}
+        self.at = functools.cache(self._find)
+        self._length = functools.cache(self._find_length)
 
-    def at(self, node: Node) -> Stack | None:
+    def _find(self, node: Node) -> Stack | None:
         """How everything under `node` is stacked, if it is."""
-        if node not in self._found:
-            self._found[node] = self._inherited(node) or self._recognised(node)
-        return self._found[node]
-
-    def _inherited(self, node: Node) -> Stack | None:
-        return self.declared.get(node) or (self.at(node.parent) if node.parent else None)
+        inherited = self.at(node.parent) if node.parent else None
+        return self.declared.get(node) or inherited or self._recognised(node)
 
     def _recognised(self, node: Node) -> Stack | None:
         if not node.children or node in self._above_declared:
@@ -42,14 +44,12 @@ class Stacks:
             return None
         return Stack(0, length)
 
-    def _length(self, node: Node) -> int | None:
+    def _find_length(self, node: Node) -> int | None:
         """The length that all parameters under `node` have on axis 0."""
-        if node not in self._lengths:
-            lengths = {self._length(child) for child in node.children.values() if child.arrays}
-            if node.leaf is not None and (leaf := self.view.leaf(node)).can_train:
-                lengths.add(leaf.shape[0] if leaf.shape else None)
-            self._lengths[node] = lengths.pop() if len(lengths) == 1 else None
-        return self._lengths[node]
+        lengths = {self._length(child) for child in node.children.values() if child.arrays}
+        if node.leaf is not None and (leaf := self.view.leaf(node)).can_train:
+            lengths.add(leaf.shape[0] if leaf.shape else None)
+        return lengths.pop() if len(lengths) == 1 else None
 
     def _looks_stacked(self, node: Node) -> bool:
         vectors, weights = [], []

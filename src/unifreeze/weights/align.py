@@ -4,9 +4,12 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from unifreeze.errors import SpecError
+from unifreeze.regions.intervals import Layer
 from unifreeze.view.node import number
 from unifreeze.view.paths import Path, common_prefix, dotted
 from unifreeze.weights.model import ModelArray
@@ -20,18 +23,20 @@ class ArrayOrLayer(NamedTuple):
     """A whole array, or one layer of a stack."""
 
     part: int
-    axis: int | None = None
-    position: int = 0
+    layer: Layer | None = None
 
     @property
-    def where(self) -> tuple[slice | int, ...]:
-        return () if self.axis is None else (*[slice(None)] * self.axis, self.position)
+    def where(self) -> tuple[Any, ...]:
+        """A NumPy index that gives a view of it."""
+        return (
+            (*[slice(None)] * self.layer.axis, self.layer.position, ...) if self.layer else (...,)
+        )
 
     def shape(self, parts: Sequence[ModelArray]) -> tuple[int, ...]:
-        return tuple(n for axis, n in enumerate(parts[self.part].shape) if axis != self.axis)
+        return np.broadcast_to(0, parts[self.part].shape)[self.where].shape
 
     def text(self, parts: Sequence[ModelArray]) -> str:
-        layer = "" if self.axis is None else f"[{':, ' * self.axis}{self.position}]"
+        layer = f"[{':, ' * self.layer.axis}{self.layer.position}]" if self.layer else ""
         return f"{parts[self.part]}{layer}"
 
 
@@ -200,7 +205,7 @@ def _unstack(
             )
         for position, leaves in layers.items():
             taken = dict.fromkeys(leaves) if many else leaves[:1]
-            pairs += [(ArrayOrLayer(i, axis, position), leaf) for leaf in taken]
+            pairs += [(ArrayOrLayer(i, Layer(axis, position)), leaf) for leaf in taken]
     return pairs
 
 

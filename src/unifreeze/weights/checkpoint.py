@@ -1,7 +1,6 @@
 """Checkpoints of only what trains."""
 
 import functools
-import math
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,6 +13,7 @@ import numpy as np
 
 from unifreeze.errors import MismatchError, SpecError, warn
 from unifreeze.planning.plan import SpecLike, bind
+from unifreeze.regions.intervals import Layer
 from unifreeze.regions.region import Region
 from unifreeze.weights import manifest, writing
 from unifreeze.weights.align import ArrayOrLayer, align
@@ -46,7 +46,7 @@ def save(
         saved = Region.all(part.shape) if part.purpose == "state" else plan.trained[leaf]
         # The spec may declare a stack that the shapes do not show.
         stack = plan.outline.stacks.at(plan.view.node(leaf))
-        if stack and part.purpose in ("parameter", "extra"):
+        if stack and part.can_train:
             part = part._replace(stack=stack.axis)
         part = part._replace(layout=manifest.recordable(part))
         array = model.arrays.read(i)
@@ -55,7 +55,7 @@ def save(
         if saved is not None:
             if array.dtype not in READABLE:
                 raise SpecError(f"'{part}' is {array.dtype}, which the file cannot hold; cast it")
-            arrays[record.name] = np.asarray(_take(saved, array), order="C")
+            arrays[record.name] = np.asarray(saved.take_on_host(array), order="C")
     writing.write(file, arrays, manifest.metadata(str(plan.rules), records, arrays))
 
 
@@ -85,17 +85,16 @@ def restore(
 
     def in_base(i: int) -> Iterator[np.ndarray]:
         """The base's values as record `i` stores them: several, if only the file has a tie."""
-        pieces = [
-            x.backward(read_base(x.target.part)[(*x.target.where, ...)]) for x in of_record[i]
-        ]
-        if not pieces or (axis := of_record[i][0].source.axis) is None:
+        found = of_record[i]
+        pieces = [x.backward(read_base(x.target.part)[x.target.where]) for x in found]
+        if not (found and (first := found[0].source.layer)):
             return iter(pieces)
-        layers = {x.source.position: piece for x, piece in zip(of_record[i], pieces, strict=True)}
-        return iter([np.stack([layers[position] for position in sorted(layers)], axis)])
+        layers = {x.source.layer or first: piece for x, piece in zip(found, pieces, strict=True)}
+        return iter([np.stack([layers[layer] for layer in sorted(layers)], first.axis)])
 
     parts = [record.part for record in records]
     differing = [
-        ArrayOrLayer(i, record.part.stack, position).text(parts)
+        ArrayOrLayer(i, None if (axis := parts[i].stack) is None else Layer(axis, position))
         for i, record in enumerate(records)
         for array in (in_base(i) if any(record.digests) else ())
         for position, digest in enumerate(manifest.digests(record.part, record.saved, array))
@@ -104,14 +103,15 @@ def restore(
     if differing:
         raise MismatchError(
             f"{file} was saved on another base: these frozen weights differ. Pass the model that "
-            f"the fine-tuning started from.\n{listed(differing)}"
+            f"the fine-tuning started from.\n{listed(end.text(parts) for end in differing)}"
         )
 
     def read(i: int) -> np.ndarray:
         saved, name = records[i].saved, records[i].name
         if saved is not None and saved.whole:
             return arrays[name]
-        return next(in_base(i)) if saved is None else _put(saved, next(in_base(i)), arrays[name])
+        array = next(in_base(i))
+        return array if saved is None else saved.put_on_host(array, arrays[name])
 
     changed = {x.target.part for x in conversions if records[x.source.part].saved is not None}
     conversions = [x for x in conversions if x.target.part in changed]
@@ -137,15 +137,12 @@ def _conversions(
     conversions, problems = find_conversions(pairs, parts, base.parts, layouts, None)
     sections = misfits(problems)
     unknown = unpaired(base.parts, [pair.target for pair in pairs])
-    if unknown := [
-        end for end in unknown if base.parts[end.part].purpose in ("parameter", "extra")
-    ]:
-        paths = listed(end.text(base.parts) for end in unknown)
-        sections.append(f"Only the base has these:\n{paths}")
+    if paths := [end.text(base.parts) for end in unknown if base.parts[end.part].can_train]:
+        sections.append(f"Only the base has these:\n{listed(paths)}")
     lost = spare(parts, [pair.source for pair in pairs])
     # Frameworks differ in the tables and buffers that they keep among their weights.
     optional = [e for e in lost if parts[e.part].purpose in ("fixed", "state")]
-    optional = [e for e in optional if not parts[e.part].statistic and e.axis is None]
+    optional = [e for e in optional if not parts[e.part].statistic and not e.layer]
     if needed := [end.text(parts) for end in lost if end not in optional]:
         sections.append(f"Only the saved model has these:\n{listed(needed)}")
     if sections:
@@ -174,19 +171,3 @@ def _warn_of_rounding(
             "these were saved more precisely than the base holds them, and are rounded to its "
             f"dtype. To keep them exact, cast only what is frozen:\n{listed(rounded)}"
         )
-
-
-def _take(region: Region, array: np.ndarray) -> np.ndarray:
-    if region.whole:
-        return array
-    taken = [array[box].ravel() for box in manifest.boxes(region)]
-    return np.concatenate(taken).reshape(region.joined_shape)
-
-
-def _put(region: Region, array: np.ndarray, joined: np.ndarray) -> np.ndarray:
-    array, rest = array.astype(jnp.promote_types(array.dtype, joined.dtype)), joined.ravel()
-    for box in manifest.boxes(region):
-        shape = np.broadcast_shapes(*(axis.shape for axis in box))
-        piece, rest = np.split(rest, [math.prod(shape)])
-        array[box] = piece.reshape(shape)
-    return array

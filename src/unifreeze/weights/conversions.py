@@ -42,11 +42,8 @@ def _flip(array: np.ndarray, arrangement: Arrangement) -> np.ndarray:
 
 def constant(source: ModelArray, target: ModelArray) -> int | None:
     """What fills the bookkeeping of statistics that come from another framework."""
-    return (
-        target.statistic.constant
-        if target.statistic and target.statistic != source.statistic
-        else None
-    )
+    ours, theirs = source.statistic, target.statistic
+    return theirs.constant if theirs and theirs != ours else None
 
 
 def find_conversions(
@@ -91,7 +88,7 @@ def _conversion(
         return Conversion(*pair, (Arrangement(()), Arrangement(())), ((), ()))
     if a.dtype.startswith("key") or _is_float(a) != _is_float(b):
         raise _Misfit(f"the source holds {a.dtype}, and the target {b.dtype}")
-    whole = pair.source.axis is None and pair.target.axis is None
+    whole = not (pair.source.layer or pair.target.layer)
     stacked = whole and 0 in (a.stack, b.stack) and min(map(len, shapes)) > 2
     stacked = stacked and (shapes[0][0] == shapes[1][0] or (a.stack == b.stack and grow is True))
     arranged = arrangements((a.layout, b.layout), shapes, int(stacked), declared)
@@ -111,7 +108,8 @@ def _conversion(
     problem = f"the source has {shapes[0]}, and the target {shapes[1]}"
     if len(have) == len(want):
         stored = tuple(have[i] for i in np.argsort(arranged[1].axes))
-        problem += f"; in the target's layout the source is {stored}" * (stored != shapes[0])
+        if stored != shapes[0]:
+            problem += f"; in the target's layout the source is {stored}"
     if len(have) > 1 and sorted(have) == sorted(want):
         hint = "'same' or 'transposed' in layouts="
         if len(have) > 2 + stacked and a.layout.category == b.layout.category == "matrix":
@@ -120,8 +118,8 @@ def _conversion(
             f"{problem}. If only the order differs, say {hint}; "
             "for any other order, transpose it in the source"
         )
-    advice = "" if grow is None else f". Name it in {'grow= or ' * smaller}reset="
-    raise _Misfit(problem + advice)
+    advice = "grow= or reset=" if smaller else "reset="
+    raise _Misfit(problem if grow is None else f"{problem}. Name it in {advice}")
 
 
 def _is_float(part: ModelArray) -> bool:

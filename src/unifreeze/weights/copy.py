@@ -12,14 +12,16 @@ from jax.sharding import AbstractMesh, NamedSharding
 
 from unifreeze.backends.protocol import ForeignArray
 from unifreeze.errors import SpecError
+from unifreeze.regions.grid import as_mask
+from unifreeze.regions.region import Region
 from unifreeze.weights.conversions import Conversion, constant
 from unifreeze.weights.model import Arrays, Model, ModelArray
 
 
 def fill(
-    source: Arrays, target: Model, conversions: Sequence[Conversion], kept: Mapping[int, np.ndarray]
+    source: Arrays, target: Model, conversions: Sequence[Conversion], kept: Mapping[int, Region]
 ) -> dict[int, Any]:
-    """The new value of each linked part. It keeps the target's own where `kept` is true."""
+    """The new value of each part that a conversion fills. It keeps its own in the region `kept`."""
     by_target: dict[int, list[Conversion]] = defaultdict(list)
     # In the source's order, so that a stack is read once for all of its layers.
     for conversion in sorted(conversions, key=lambda conversion: conversion.source.part):
@@ -40,7 +42,7 @@ def _filled(source: Arrays, target: Model, j: int, conversions: list[Conversion]
     done: dict[object, Conversion] = {}
     for conversion in conversions:
         value = _cast(_value(source, conversion, part), new.dtype, part)
-        place = new[(*conversion.target.where, ...)][(*map(slice, value.shape), ...)]
+        place = new[conversion.target.where][(*map(slice, value.shape), ...)]
         first = done.setdefault(conversion.target, conversion)
         if first is not conversion and place.tobytes() != value.tobytes():
             raise SpecError(
@@ -50,7 +52,7 @@ def _filled(source: Arrays, target: Model, j: int, conversions: list[Conversion]
             )
         place[...] = value
     if kept is not None:
-        np.copyto(new, target.arrays.read(j), where=kept)
+        np.copyto(new, target.arrays.read(j), where=as_mask(kept))
     return _place(new, old)
 
 
@@ -59,7 +61,7 @@ def _value(source: Arrays, conversion: Conversion, target: ModelArray) -> np.nda
     if (settled := constant(part, target)) is not None:
         return np.asarray(settled)
     array = source.read(i) if part.statistic == target.statistic else source.statistic(i)
-    array = array[(*conversion.source.where, ...)]
+    array = array[conversion.source.where]
     return array if target.purpose == "transient" else conversion.forward(array)
 
 

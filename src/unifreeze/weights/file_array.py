@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from unifreeze.backends.protocol import ForeignArray
-from unifreeze.errors import CheckpointError, SpecError, import_extra
+from unifreeze.errors import CheckpointError, SpecError
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +42,3 @@ def reading(file: Path, what: str) -> Iterator[None]:
         cause = " ".join(str(error).split())[:300] or type(error).__name__
         guess = "" if isinstance(error, OSError) else " The file may be truncated or damaged."
         raise CheckpointError(f"{file}: cannot read {what}: {cause.rstrip('.')}.{guess}") from error
-
-
-def library(module: str, extra: str, file: Path) -> Any:
-    return import_extra(module, extra, f"{file}: this format")

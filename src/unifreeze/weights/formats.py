@@ -14,8 +14,8 @@ import numpy as np
 from numpy.lib import format as npy
 
 from unifreeze.backends.protocol import plain_keys
-from unifreeze.errors import CheckpointError
-from unifreeze.weights.file_array import FileArray, library, reading
+from unifreeze.errors import CheckpointError, import_extra
+from unifreeze.weights.file_array import FileArray, reading
 
 Listing = dict[tuple[str, ...], FileArray]
 
@@ -38,7 +38,7 @@ READABLE = [dtype for code, dtype in SAFETENSORS_DTYPES.items() if not code.star
 
 def open_safetensors(file: Path) -> tuple[dict[str, FileArray], dict[str, str]]:
     """The arrays by name, and the metadata."""
-    safetensors = library("safetensors", "files", file)
+    safetensors = import_extra("safetensors", "files", file)
     arrays = {}
 
     def load(name: str, dtype: np.dtype) -> np.ndarray:
@@ -137,8 +137,8 @@ def is_msgpack_map(byte: int) -> bool:
 
 def list_msgpack(file: Path) -> Listing:
     """Flax decodes one array at a time, since all at once would hold the file in memory twice."""
-    flax = library("flax.serialization", "flax", file)
-    msgpack = library("msgpack", "flax", file)
+    flax = import_extra("flax.serialization", "flax", file)
+    msgpack = import_extra("msgpack", "flax", file)
 
     def load(start: int, stop: int) -> Any:
         with file.open("rb") as stream:
@@ -177,7 +177,7 @@ def list_msgpack(file: Path) -> Listing:
 
 
 def list_orbax(folder: Path) -> Listing:
-    orbax = library("orbax.checkpoint", "files", folder)
+    orbax = import_extra("orbax.checkpoint", "files", folder)
     checkpointer, where = orbax.PyTreeCheckpointer(), folder.resolve()
 
     def load(i: int) -> Any:

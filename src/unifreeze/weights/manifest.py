@@ -13,7 +13,8 @@ from unifreeze.backends.layouts import CONVOLUTIONS, Arrangement, WeightLayout, 
 from unifreeze.backends.protocol import Backend
 from unifreeze.backends.registry import BUILT_IN, backend_of_family, family_of, statistic_finder
 from unifreeze.errors import CheckpointError
-from unifreeze.regions.region import Region, positions
+from unifreeze.regions.grid import as_mask
+from unifreeze.regions.region import Region
 from unifreeze.view.paths import dotted
 from unifreeze.weights.conversions import common
 from unifreeze.weights.file_array import reading
@@ -46,9 +47,8 @@ def digests(part: ModelArray, saved: Region | None, array: np.ndarray) -> tuple[
         bits = _rounded(np.real(array)).astype("<u4") << 16 | _rounded(np.imag(array))
     else:
         bits = _rounded(array) if jnp.issubdtype(array.dtype, jnp.floating) else array.astype("<i8")
-    gone = np.zeros(part.shape, bool)
-    for box in boxes(saved) if saved else ():
-        bits[box], gone[box] = 0, True
+    gone = as_mask(saved) if saved else np.zeros(part.shape, bool)
+    bits[gone] = 0
 
     def layers(whole: np.ndarray) -> Iterable[np.ndarray]:
         return [whole] if part.stack is None else np.moveaxis(whole, part.stack, 0)
@@ -107,11 +107,6 @@ def _rounded(array: np.ndarray) -> np.ndarray:
     # Adding a zero update, as optax does, may turn -0.0 and denormals into 0.
     bits[bits & 0x7F80 == 0] = 0
     return bits
-
-
-def boxes(region: Region) -> list[tuple[np.ndarray, ...]]:
-    """NumPy indices of a region. `Region.take` would narrow float64 and go through a device."""
-    return [np.ix_(*map(positions, box)) for box in region.boxes]
 
 
 def metadata(

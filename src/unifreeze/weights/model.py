@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
@@ -15,7 +14,7 @@ from unifreeze.backends.layouts import WeightLayout, weight_layouts
 from unifreeze.backends.protocol import SETTLED, ForeignArray
 from unifreeze.backends.train_state import is_transient, open_train_state
 from unifreeze.errors import SpecError
-from unifreeze.view.leaf import Leaf, LeafType, Statistic
+from unifreeze.view.leaf import Leaf, LeafType, Statistic, key_data
 from unifreeze.view.outline import Outline
 from unifreeze.view.paths import Path, dotted
 from unifreeze.view.view import View
@@ -42,6 +41,10 @@ class ModelArray(NamedTuple):
     momentum: float | None
 
     @property
+    def can_train(self) -> bool:
+        return self.purpose in ("parameter", "extra")
+
+    @property
     def layer(self) -> Path:
         return _layer_of(self.path, self.statistic)
 
@@ -65,9 +68,8 @@ class Arrays:
             for j, other in enumerate(self.parts)
             if other.statistic and other.statistic.constant and other.layer == part.layer
         ]
-        count = (
-            self.read(min(counters, key=lambda j: len(self.parts[j].path))) if counters else None
-        )
+        counters.sort(key=lambda j: len(self.parts[j].path))
+        count = self.read(counters[0]) if counters else None
         if count is not None and np.all((count == 0) | (count >= SETTLED)):
             return value
         if count is None or part.momentum is None:
@@ -105,12 +107,9 @@ class Model:
         return {i: by_leaf[leaf] for i, leaf in enumerate(self.leaves) if leaf in by_leaf}
 
     def has_value(self, i: int) -> bool:
-        value = self.values[i]
-        return (
-            value.has_values
-            if isinstance(value, ForeignArray)
-            else not isinstance(value, jax.ShapeDtypeStruct)
-        )
+        if isinstance(value := self.values[i], ForeignArray):
+            return value.has_values
+        return not isinstance(value, jax.ShapeDtypeStruct)
 
     def rebuild(self, changed: dict[int, Any]) -> Any:
         """The model with these parts changed. Foreign arrays are copied, as they may be mutable."""
@@ -127,8 +126,7 @@ class Model:
         if isinstance(value, jax.Array):
             if value.is_deleted():
                 raise SpecError(f"'{self.parts[i]}' in the {self._what} was donated and is gone")
-            if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
-                value = jax.random.key_data(value)
+            value = key_data(value)
             # Off the CPU, an array holds on to its host copy for life; a second handle does not.
             value = jax.device_put(value, value.sharding)
         return np.asarray(value)

@@ -2,7 +2,7 @@
 
 import re
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 
 from unifreeze.view.node import natural_order
@@ -38,18 +38,8 @@ def listed(paths: Iterable[str]) -> str:
     """Every path, indented. A long list is folded: `blocks.{0-11}.mlp.{bias,weight}`."""
     paths = ordered(paths)
     text = ", ".join(paths if len(paths) <= _SHORT else _folded(paths))
-    return textwrap.fill(
-        text,
-        100,
-        initial_indent="  ",
-        subsequent_indent="  ",
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
-
-
-def first_few(texts: Sequence[str], count: int) -> str:
-    return ", ".join(texts[:count]) + f" and {len(texts) - count:,} more" * (len(texts) > count)
+    lines = textwrap.wrap(text, 98, break_long_words=False, break_on_hyphens=False)
+    return "\n".join(f"  {line}" for line in lines)
 
 
 def _folded(paths: Iterable[str]) -> list[str]:

@@ -2,16 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
-
-import numpy as np
 
 from unifreeze.backends.layouts import LAYOUTS
 from unifreeze.errors import SpecError
-from unifreeze.planning.cursor import Cuts
 from unifreeze.planning.match_errors import MatchErrors
 from unifreeze.planning.select import Matcher
-from unifreeze.regions.grid import Grid
+from unifreeze.regions.grid import Pick, region_of
+from unifreeze.regions.intervals import Cuts
+from unifreeze.regions.region import Region
 from unifreeze.spec.parser import parse_selection
 from unifreeze.spec.syntax import Selector
 from unifreeze.view.outline import Outline
@@ -20,34 +18,27 @@ from unifreeze.view.view import View
 Selectors = str | Sequence[str]
 
 
-class Choice(NamedTuple):
-    """The elements of one array that one selection takes."""
-
-    cuts: frozenset[Cuts]
-    excepted: frozenset[Cuts]
-
-
-def choose(outline: Outline, selectors: Selectors | None, what: str) -> dict[int, np.ndarray]:
-    """For each leaf that is chosen, a mask that broadcasts to it. State follows its layer."""
+def choose(outline: Outline, selectors: Selectors | None, what: str) -> dict[int, Region]:
+    """What the selectors take of each leaf. State follows its layer."""
     texts = [selectors] if isinstance(selectors, str) else () if selectors is None else selectors
     if not isinstance(texts, Sequence) or not all(isinstance(text, str) for text in texts):
         raise SpecError(f"{what} takes a selector or a list of them, not {selectors!r:.80}")
     errors = MatchErrors(Matcher(outline, {}))
-    chosen: dict[int, set[Choice]] = defaultdict(set)
+    chosen: dict[int, set[Pick]] = defaultdict(set)
     try:
         for selection in map(parse_selection, texts):
             spared = _hits(errors, selection.excepted)
             for leaf, cuts in _hits(errors, selection.selectors).items():
-                chosen[leaf].add(Choice(frozenset(cuts), frozenset(spared.get(leaf, ()))))
+                chosen[leaf] |= {Pick(each, tuple(sorted(spared[leaf]))) for each in cuts}
         errors.raise_any()
     except SpecError as error:
         raise type(error)(f"{what}, in the target: {error}") from None
-    masks = {}
-    for i, leaf in enumerate(outline.view.leaves if chosen else ()):
-        choices = chosen.get(i) or _of_its_layer(outline.view, i, chosen)
-        if choices and (mask := _mask(leaf.shape, choices)).any():
-            masks[i] = mask
-    return masks
+    return {
+        i: region
+        for i, leaf in enumerate(outline.view.leaves if chosen else ())
+        if (picks := chosen.get(i) or _of_its_layer(outline.view, i, chosen))
+        and (region := region_of(leaf.shape, picks))
+    }
 
 
 def choose_layouts(outline: Outline, layouts: Mapping[str, str] | None) -> dict[int, str]:
@@ -58,10 +49,10 @@ def choose_layouts(outline: Outline, layouts: Mapping[str, str] | None) -> dict[
     for selector, layout in (layouts or {}).items():
         if layout not in LAYOUTS:
             raise SpecError(f"there is no layout {layout!r}. There are: {', '.join(LAYOUTS)}.")
-        masks = choose(outline, selector, "layouts")
-        if not all(mask.all() for mask in masks.values()):
+        regions = choose(outline, selector, "layouts")
+        if not all(region.whole for region in regions.values()):
             raise SpecError(f"layouts: {selector!r} is a slice, but an array has one layout")
-        found |= dict.fromkeys(masks, layout)
+        found |= dict.fromkeys(regions, layout)
     return found
 
 
@@ -73,7 +64,7 @@ def _hits(errors: MatchErrors, selectors: Sequence[Selector]) -> dict[int, set[C
     return hits
 
 
-def _of_its_layer(view: View, i: int, chosen: Mapping[int, set[Choice]]) -> set[Choice]:
+def _of_its_layer(view: View, i: int, chosen: Mapping[int, set[Pick]]) -> set[Pick]:
     """For state, what was chosen of all the parameters around it."""
     leaf = view.leaves[i]
     for depth in reversed(range(len(leaf.home))):
@@ -81,17 +72,8 @@ def _of_its_layer(view: View, i: int, chosen: Mapping[int, set[Choice]]) -> set[
             continue
         nodes = view.parameters(layer)
         shared = set.intersection(*(set(chosen.get(node.leaf or 0, ())) for node in nodes))
-        cut = {a for choice in shared for cuts in choice.cuts | choice.excepted for a, _ in cuts}
+        cut = {a for pick in shared for cuts in (pick.cuts, *pick.excepted) for a, _ in cuts}
         # A slice carries over if it picks layers of a stack that the state is part of.
         like = view.leaf(nodes[0]).shape
         return shared if all(leaf.shape[a : a + 1] == like[a : a + 1] for a in cut) else set()
     return set()
-
-
-def _mask(shape: tuple[int, ...], choices: set[Choice]) -> np.ndarray:
-    grid = Grid(shape, (cuts for choice in choices for cuts in choice.cuts | choice.excepted))
-    mask = np.zeros(grid.cells, bool)
-    for choice in choices:
-        taken, spared = (np.any([grid.mask(c) for c in cuts], axis=0) for cuts in choice)
-        mask |= taken & ~spared
-    return grid.spread(mask)

@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from unifreeze.errors import MismatchError, SpecError
+from unifreeze.regions.grid import minus
+from unifreeze.regions.intervals import Layer
+from unifreeze.regions.region import Region
 from unifreeze.weights.align import ArrayOrLayer, Pair, align
 from unifreeze.weights.conversions import find_conversions
 from unifreeze.weights.copy import fill
@@ -54,11 +55,13 @@ def transfer(
     kept = theirs.by_part(choose(theirs.outline, reset, "reset"))
     growing = theirs.by_part(choose(theirs.outline, grow, "grow"))
     declared = theirs.by_part(choose_layouts(theirs.outline, layouts))
-    if cut := [str(parts[j]) for j, mask in growing.items() if not mask.all()]:
+    if cut := [str(parts[j]) for j, region in growing.items() if not region.whole]:
         raise SpecError(f"grow takes whole arrays, not a slice of '{cut[0]}'")
 
     def is_wanted(end: ArrayOrLayer) -> bool:
-        return parts[end.part].purpose != "transient" and not _is_covered(end, kept)
+        part, own = parts[end.part], kept.get(end.part)
+        is_reset = own and not minus(Region.of_layer(part.shape, end.layer), [own])
+        return part.purpose != "transient" and not is_reset
 
     # Random state and caches stay the target's own, and are copied only if it has none.
     empty = {j for j, x in enumerate(parts) if x.purpose == "transient" and not theirs.has_value(j)}
@@ -105,8 +108,8 @@ def unpaired(parts: Sequence[ModelArray], ends: Iterable[ArrayOrLayer]) -> list[
     for i, part in enumerate(parts):
         if i not in taken:
             missing.append(ArrayOrLayer(i))
-        elif (axis := next(iter(taken[i])).axis) is not None:
-            layers = (ArrayOrLayer(i, axis, position) for position in range(part.shape[axis]))
+        elif one := next(iter(taken[i])).layer:
+            layers = (ArrayOrLayer(i, Layer(one.axis, k)) for k in range(part.shape[one.axis]))
             missing += [end for end in layers if end not in taken[i]]
     return missing
 
@@ -126,15 +129,8 @@ def _is_alike(pair: Pair, source: Sequence[ModelArray], target: Sequence[ModelAr
     a, b = source[pair.source.part], target[pair.target.part]
     # A file holds a PRNG key as its raw words.
     raw_key = b.dtype.startswith("key") and (a.dtype, a.shape[:-1]) == ("uint32", b.shape)
-    whole = pair.source.axis is None and pair.target.axis is None
+    whole = not (pair.source.layer or pair.target.layer)
     return whole and (raw_key or (a.dtype, a.shape) == (b.dtype, b.shape))
-
-
-def _is_covered(end: ArrayOrLayer, masks: Mapping[int, np.ndarray]) -> bool:
-    if (mask := masks.get(end.part)) is None:
-        return False
-    varies = end.axis is not None and mask.shape[end.axis] > 1
-    return bool((mask[end.where] if varies else mask).all())
 
 
 def _unfilled(ends: Sequence[ArrayOrLayer], target: Model, unused: Sequence[str]) -> str:

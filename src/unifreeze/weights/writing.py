@@ -11,8 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from unifreeze.errors import CheckpointError
-from unifreeze.weights.file_array import library
+from unifreeze.errors import CheckpointError, import_extra
 from unifreeze.weights.files import saved_spec
 
 _DRAFTS = ".unifreeze-"
@@ -35,7 +34,7 @@ def destination(path: str | os.PathLike[str]) -> Path:
 
 def write(file: Path, arrays: Mapping[str, np.ndarray], metadata: Mapping[str, str]) -> None:
     """Write a draft beside `file`, and put it in that file's place once it is complete."""
-    safetensors = library("safetensors.numpy", "files", file)
+    safetensors = import_extra("safetensors.numpy", "files", file)
     file.parent.mkdir(parents=True, exist_ok=True)
     _remove_abandoned_drafts(file.parent)
     with tempfile.TemporaryDirectory(dir=file.parent, prefix=_DRAFTS) as name, _locked(Path(name)):
@@ -44,7 +43,7 @@ def write(file: Path, arrays: Mapping[str, np.ndarray], metadata: Mapping[str, s
         mode = (file if file.exists() else draft).stat().st_mode
         try:
             safetensors.save_file(arrays, draft, metadata)
-        except library("safetensors", "files", file).SafetensorError as error:
+        except import_extra("safetensors", "files", file).SafetensorError as error:
             raise OSError(f"cannot write {file}: {error}") from error
         with draft.open("r+b") as written:
             os.fsync(written.fileno())

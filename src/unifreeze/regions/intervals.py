@@ -1,0 +1,65 @@
+"""Positions along the axes of an array."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+Intervals = tuple[tuple[int, int], ...]
+"""Positions along one axis, as ascending `(start, stop)` pairs that do not touch."""
+
+Box = tuple[Intervals, ...]
+"""The product of one `Intervals` per axis."""
+
+Cuts = tuple[tuple[int, Intervals], ...]
+"""Pairs of an axis and positions on it. They stand for the elements that satisfy all of them."""
+
+
+class Layer(NamedTuple):
+    """One layer of a stack. Wherever one is optional, `None` means the whole array."""
+
+    axis: int
+    position: int
+
+    @property
+    def cuts(self) -> Cuts:
+        return ((self.axis, ((self.position, self.position + 1),)),)
+
+    def meets(self, cuts: Iterable[tuple[int, Intervals]]) -> bool:
+        """Whether `cuts` take any of this layer."""
+        return all(contains(runs, self.position) for axis, runs in cuts if axis == self.axis)
+
+
+def contains(runs: Intervals, position: int) -> bool:
+    return any(start <= position < stop for start, stop in runs)
+
+
+def positions(runs: Intervals) -> np.ndarray:
+    return np.concatenate([np.arange(start, stop) for start, stop in runs])
+
+
+def where_true(flags: np.ndarray) -> Intervals:
+    edges = np.flatnonzero(np.diff(flags, prepend=False, append=False)).tolist()
+    return tuple(zip(edges[::2], edges[1::2], strict=True))
+
+
+def clip(runs: Intervals, start: int, stop: int) -> Intervals:
+    """What `runs` has between `start` and `stop`, counted from `start`."""
+    inside = ((max(a, start) - start, min(b, stop) - start) for a, b in runs)
+    return tuple((a, b) for a, b in inside if a < b)
+
+
+def count_before(runs: Intervals, position: int) -> int:
+    """How many of the positions in `runs` come before `position`."""
+    return sum(min(b, position) - a for a, b in runs if a < position)
+
+
+def merged(pairs: Iterable[tuple[int, int]]) -> Intervals:
+    """The positions in any of `pairs`, which may touch or overlap."""
+    found: list[tuple[int, int]] = []
+    for start, stop in sorted(pairs):
+        if found and start <= found[-1][1]:
+            found[-1] = (found[-1][0], max(stop, found[-1][1]))
+        else:
+            found.append((start, stop))
+    return tuple(found)

@@ -11,7 +11,7 @@ import unifreeze
 
 assert "site-packages" in unifreeze.__file__
 assert importlib.resources.files("unifreeze").joinpath("py.typed").is_file()
-assert not any(map(importlib.util.find_spec, ["flax", "haiku", "equinox", "safetensors"]))
+assert not any(map(importlib.util.find_spec, ["flax", "haiku", "equinox", "torch", "safetensors"]))
 
 kernels = jax.random.normal(jax.random.key(0), (4, 8, 8)) / 3
 start = {"blocks": {"kernel": kernels, "bias": jnp.zeros((4, 8))}, "head": {"kernel": kernels[0]}}

@@ -1,5 +1,34 @@
 import jax
+import pytest
+
+from unifreeze.backends import registry
 
 jax.config.update("jax_num_cpu_devices", 8)
 # A GPU multiplies float32 in fewer bits by default, which would hide real disagreements.
 jax.config.update("jax_default_matmul_precision", "highest")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail what would be skipped")
+
+
+def without_skips(report, config):
+    if report.skipped and config.getoption("--no-skips"):
+        report.outcome, report.longrepr = "failed", f"skipped under --no-skips: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return without_skips((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return without_skips((yield), collector.config)
+
+
+@pytest.fixture
+def own_registry(monkeypatch):
+    """Backends that a test registers are gone after it."""
+    monkeypatch.setattr(registry, "_backends", dict(registry._backends))

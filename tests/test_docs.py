@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 from unifreeze import Spec
-from unifreeze.backends import registry
 from unifreeze.cli.main import main
 
 ROOT = Path(__file__).parent.parent
@@ -33,9 +32,10 @@ def run_commands(block):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_examples_run(page, tmp_path, monkeypatch):
+def test_the_examples_run(page, tmp_path, monkeypatch, own_registry):
+    if "import torch" in page.read_text(encoding="utf-8"):
+        pytest.importorskip("torch")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(registry, "_backends", dict(registry._backends))
     namespace, output = {"__name__": "__main__"}, ""
     for language, block in BLOCK.findall(page.read_text(encoding="utf-8")):
         assert language in ("python", "output", "console", "spec", "sh", "text", "yaml", "json")

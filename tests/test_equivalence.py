@@ -213,3 +213,51 @@ def test_the_summary_counts_what_trains(case):
             trained = sum(np.size(flat[name]) for name in by_hand(case[0], recipe)[1])
             summary = unifreeze.summary(params, recipe.spec)
             assert (summary.trainable, summary.frozen) == (trained, total - trained), name
+
+
+TORCH_SETTINGS = {
+    "train": {"lr": 1e-2, "weight_decay": 0.1, "eps": 1e-4},
+    "plain": {"lr": 3e-2, "weight_decay": 0.0, "eps": 1e-4, "betas": (0.8, 0.99)},
+}
+PLAIN = optax.adamw(3e-2, 0.8, 0.99, weight_decay=0.0, eps=1e-4)
+FOR_TORCH = {
+    name: recipe
+    for name, recipe in RECIPES.items()
+    if not isinstance(recipe.transforms, dict) and name != "stages"
+} | {
+    "groups and layer-wise rates": Recipe(
+        "train head, @blocks[1:] lr 0.5 decay 0.5; train @blocks[-2:].@bias as plain decay 0.5",
+        [
+            Part(r"head\.", adamw(0.5)),
+            Part(r"blocks\.1\.", adamw(0.125)),
+            Part(r"blocks\.2\..*weight", adamw(0.25)),
+            Part(r"blocks\.3\..*weight", adamw(0.5)),
+            Part(r"blocks\.2\..*bias", optax.chain(PLAIN, optax.scale(0.5))),
+            Part(r"blocks\.3\..*bias", PLAIN),
+        ],
+        {"train": adamw(), "plain": PLAIN},
+        zoo.MODELS,
+    )
+}
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize(
+    ("model", "recipe"),
+    [pytest.param(m, x, id=f"{name}-{m}") for name, x in FOR_TORCH.items() for m in x.models],
+)
+def test_torchs_adamw_matches_optax(model, recipe):
+    torch = pytest.importorskip("torch")
+    from zoo import in_torch
+
+    module = in_torch.build(model)
+    settings = {name: TORCH_SETTINGS[name] for name in unifreeze.plan(module, recipe.spec).groups}
+    optimizer = torch.optim.AdamW(unifreeze.param_groups(module, recipe.spec, settings))
+    for _ in range(STEPS):
+        optimizer.zero_grad()
+        module.loss(zoo.batch(model)).backward()
+        optimizer.step()
+    assert_trained_as_by_hand(in_torch.to_reference(module), model, recipe)
+    if model != "convnet":  # Here the module ran in evaluation mode, and there it does not.
+        in_jax = fine_tune((model, "linen", True), recipe, True)
+        chex.assert_trees_all_close(in_torch.to_reference(module), in_jax, **CLOSE)

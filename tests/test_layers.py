@@ -41,6 +41,7 @@ OWN_FILES = {
     "keras": set(),
 }
 SHORT_NAMES = {"hk": "haiku", "eqx": "equinox", "pytorch": "torch"}
+IMPORTERS = ("importers/", "cli/configs.py")
 ONLY_LIST_THEM = {"backends/registry.py", "__init__.py"}
 
 
@@ -86,7 +87,7 @@ def test_no_files_import_each_other():
     graphlib.TopologicalSorter(graph).prepare()
 
 
-@pytest.mark.parametrize("name", [name for name in FILES if not name.startswith("importers/")])
+@pytest.mark.parametrize("name", [name for name in FILES if not name.startswith(IMPORTERS)])
 def test_only_its_own_file_names_a_framework(name):
     tree = parsed(name)
     if name in ONLY_LIST_THEM:

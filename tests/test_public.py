@@ -1,5 +1,6 @@
 """The public names and signatures are a promise: a line here may be added to, never changed."""
 
+import importlib.metadata
 import inspect
 from pathlib import Path
 
@@ -13,7 +14,9 @@ PINNED = Path(__file__).with_name("public_api.txt")
 METHODS = {
     unifreeze.Spec: ["parse", "load", "at", "from_mask", "from_dialect"],
     unifreeze.Plan: ["at"],
-    unifreeze.Backend: ["types", "read"],
+    unifreeze.Backend: [n for n, x in vars(unifreeze.Backend).items() if inspect.isfunction(x)],
+    unifreeze.ForeignArray: ["read", "like", "copy"],
+    unifreeze.NormLayers: ["held", "has_parameters"],
 }
 
 
@@ -29,14 +32,20 @@ def surface():
         value = getattr(unifreeze, name)
         if value in METHODS:
             yield from (signature(f"{name}.{m}", getattr(value, m)) for m in METHODS[value])
+        elif name.endswith(("Error", "Warning", "Report", "Summary", "SpecLike")):
+            yield name  # These are for annotations and `except`; users do not call them.
         else:
-            yield name if value is unifreeze.SpecError else signature(name, value)
+            yield signature(name, value)
 
 
 def test_names_and_signatures():
     assert sorted(surface()) == PINNED.read_text(encoding="utf-8").splitlines()
     assert unifreeze.testing.__all__ == ["check_backend"]
     assert issubclass(unifreeze.SpecError, ValueError)
+
+
+def test_the_version_is_the_installed_one():
+    assert unifreeze.__version__ == importlib.metadata.version("unifreeze")
 
 
 def test_documented_attributes():

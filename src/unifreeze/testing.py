@@ -100,8 +100,9 @@ def _check_info(model: Any, flat: FlatModel) -> None:
     walk = Walk()
     walk.open(Visit((), model))
     places = {leaf.keys[:n] for leaf in walk.leaves for n in range(len(leaf.keys) + 1)}
+    places.update(walk.ties, walk.anchors.values())
     for keys in (*walk.info, *walk.ties.values()):
-        _require(keys in places or keys in walk.ties, f"info or a tie names {keys}: no such entry")
+        _require(keys in places, f"info or a tie names {keys}: no such entry")
     for i, visit in enumerate(walk.leaves):
         if visit.keys not in walk.info or not (info := walk.info[visit.keys]).axes:
             continue

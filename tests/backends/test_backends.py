@@ -16,7 +16,6 @@ from flax.core import freeze
 
 import unifreeze
 from unifreeze import SpecError
-from unifreeze.backends import registry
 from unifreeze.testing import check_backend
 
 W = jnp.arange(6.0).reshape(2, 3)
@@ -181,11 +180,6 @@ class Backwards(Bags):
         return super().rebuilder(names[::-1])
 
 
-@pytest.fixture
-def own_registry(monkeypatch):
-    monkeypatch.setattr(registry, "_backends", dict(registry._backends))
-
-
 @pytest.mark.usefixtures("own_registry")
 def test_a_registered_backend_is_used_and_a_faulty_one_fails_the_checks():
     model = Bag(z=Bag(gain=W[0], shift=W[1]), ema=W, a=MODELS["equinox"][0])
@@ -220,7 +214,7 @@ def test_importing_and_planning_need_no_framework_and_no_device():
     script = """
 import sys, numpy, unifreeze
 unifreeze.summary({"head": {"kernel": numpy.ones((2, 2))}}, "train @head")
-heavy = {"flax", "haiku", "equinox", "orbax", "safetensors", "tqdm", "ruamel.yaml"}
+heavy = {"flax", "haiku", "equinox", "torch", "orbax", "safetensors", "tqdm", "ruamel.yaml"}
 assert not heavy & set(sys.modules), heavy & set(sys.modules)
 """
     # With a platform that does not exist, touching any device raises.

@@ -21,8 +21,28 @@ def value_and_grad(
 ) -> Callable[..., tuple[Any, Any]]:
     """Like `jax.value_and_grad` on the first argument, without the work for what is frozen.
 
-    The gradients have the model's structure and full shapes, and are zero where it is frozen.
-    NNX objects among the arguments see the changes that `fn` makes to their state.
+    Use it under `jax.jit` in every training step. It also skips the frozen layers of a `scan` and
+    the frozen rows of an embedding. NNX objects among the arguments see the changes that `fn` makes
+    to their state.
+
+    Example:
+        >>> import jax.numpy as jnp, unifreeze
+        >>> params = {"body": {"kernel": jnp.ones((4, 4))}, "head": {"kernel": jnp.ones((4, 2))}}
+        >>> def loss(params, x):
+        ...     return (x @ params["body"]["kernel"] @ params["head"]["kernel"]).sum()
+        >>> value, grads = unifreeze.value_and_grad(loss, "train @head")(params, jnp.ones(4))
+        >>> print(value, grads["body"]["kernel"][0], grads["head"]["kernel"][0])
+        32.0 [0. 0. 0. 0.] [4. 4.]
+
+    Args:
+        fn: A function whose first argument is the model, and which gives a scalar.
+        spec: What trains.
+        has_aux: Whether `fn` gives a pair, `(loss, aux)`.
+        backend: The framework of plain dicts, in place of a guess.
+
+    Returns:
+        A function with the arguments of `fn`, which gives `(value, gradients)`. The gradients have
+        the model's structure and full shapes, and are zero where it is frozen.
     """
     compiled = parsed(spec)
     plans: dict[View, Plan] = {}
@@ -51,7 +71,29 @@ def value_and_grad(
 def grad(
     fn: Callable[..., Any], spec: SpecLike, *, has_aux: bool = False, backend: str | None = None
 ) -> Callable[..., Any]:
-    """Like `jax.grad`; see `value_and_grad`."""
+    """Like `jax.grad` on the first argument, without the work for what is frozen.
+
+    Use it in place of `value_and_grad` where you do not need the value.
+
+    Example:
+        >>> import jax.numpy as jnp, unifreeze
+        >>> params = {"body": {"kernel": jnp.ones((4, 4))}, "head": {"kernel": jnp.ones((4, 2))}}
+        >>> def loss(params, x):
+        ...     return (x @ params["body"]["kernel"] @ params["head"]["kernel"]).sum()
+        >>> grads = unifreeze.grad(loss, "train head.kernel[:, -1]")(params, jnp.ones(4))
+        >>> print(grads["head"]["kernel"][0])
+        [0. 4.]
+
+    Args:
+        fn: A function whose first argument is the model, and which gives a scalar.
+        spec: What trains.
+        has_aux: Whether `fn` gives a pair, `(loss, aux)`.
+        backend: The framework of plain dicts, in place of a guess.
+
+    Returns:
+        A function with the arguments of `fn`, which gives the gradients, or with `has_aux`
+        `(gradients, aux)`.
+    """
     both = value_and_grad(fn, spec, has_aux=has_aux, backend=backend)
 
     @functools.wraps(fn)
@@ -74,10 +116,28 @@ def dense_arrays(
 ) -> dict[str, str]:
     """The partly trained arrays for which `value_and_grad` also computes frozen gradients.
 
-    Maps each one's path to the operation that needs it whole. The result of training is the same;
-    only time and memory are lost. `fn(params, *args, **kwargs)` is traced and never run, so
-    shapes will do in place of arrays. Unlike `grad`, this answers at once and makes no function:
-    write `dense_arrays(fn, params, spec, batch)`.
+    Use it when a slice saves less than you expected. The result of training is the same; only time
+    and memory are lost. Unlike `grad`, this answers at once and makes no function.
+
+    Example:
+        >>> import jax.numpy as jnp, unifreeze
+        >>> params = {"body": {"kernel": jnp.ones((4, 4))}, "head": {"kernel": jnp.ones((4, 2))}}
+        >>> def loss(params, x):
+        ...     return (x @ params["body"]["kernel"] @ params["head"]["kernel"]).sum()
+        >>> unifreeze.dense_arrays(loss, params, "train head.kernel[:, -1]", jnp.ones(4))
+        {'head.weight': 'dot_general'}
+
+    Args:
+        fn: The loss. It is traced and never run, so shapes will do in place of arrays.
+        params: The model, in any framework.
+        spec: What trains.
+        *args: The other arguments of `fn`.
+        has_aux: Whether `fn` gives a pair, `(loss, aux)`.
+        backend: The framework of plain dicts, in place of a guess.
+        **kwargs: The keyword arguments of `fn`.
+
+    Returns:
+        Each such array's path, with the operation that needs it whole.
     """
     flat, plan = bind(params, spec, backend)
     kinds = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)

@@ -41,12 +41,31 @@ def precompute(
 ) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """Split `fn` into the frozen work on a batch, to be done once, and the rest.
 
-    Returns `(trunk, rest)`, with `rest(params, trunk(*batch)) == fn(params, *batch)` for as long
-    as the frozen parts of `params` are those given here. `trunk` is already under `jax.jit`.
+    Use it to train the top of a model for many epochs on the same batches.
 
     Keyword arguments are never stored. Give them to both functions, and use them for whatever
-    changes from step to step, such as a PRNG key. A random draw from a key in the batch, or from
-    a constant key, is an error.
+    changes from step to step, such as a PRNG key. A random draw from a key in the batch, or from a
+    constant key, is an error.
+
+    Example:
+        >>> import jax.numpy as jnp, unifreeze
+        >>> params = {"body": {"kernel": jnp.ones((4, 4))}, "head": {"kernel": jnp.ones((4, 2))}}
+        >>> def loss(params, x):
+        ...     return (x @ params["body"]["kernel"] @ params["head"]["kernel"]).sum()
+        >>> trunk, rest = unifreeze.precompute(loss, params, "train @head")
+        >>> stored = trunk(jnp.ones(4))
+        >>> print(rest(params, stored), loss(params, jnp.ones(4)))
+        32.0 32.0
+
+    Args:
+        fn: A function of the model and a batch.
+        params: The model, in any framework.
+        spec: What trains.
+        backend: The framework of plain dicts, in place of a guess.
+
+    Returns:
+        `(trunk, rest)`, with `rest(params, trunk(*batch)) == fn(params, *batch)` for as long as the
+        frozen parts of `params` are those given here. `trunk` is already under `jax.jit`.
     """
     flat, plan = bind(params, spec, backend)
     model = _Model(flat, plan)

@@ -101,9 +101,10 @@ def _layer(layer: Any) -> tuple[Kind | None, dict[Keys, EntryInfo]]:
     if isinstance(layer, (nn.Conv, nn.ConvTranspose)):
         axes = ("out", "in") + ("window",) * layer.num_spatial_dims
         return "conv", {("weight",): EntryInfo(axes, isinstance(layer, nn.ConvTranspose))}
-    if isinstance(layer, nn.BatchNorm):
+    if isinstance(layer, nn.BatchNorm) and layer.batch_state_index is not None:
         return "norm", {("batch_state_index",): EntryInfo(momentum=float(layer.momentum))}
-    return "norm" if isinstance(layer, (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm)) else None, {}
+    norm_types = (nn.BatchNorm, nn.LayerNorm, nn.RMSNorm, nn.GroupNorm)
+    return "norm" if isinstance(layer, norm_types) else None, {}
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import functools
 import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,9 @@ from unifreeze.backends.walk import Structure, Visit, Walk
 from unifreeze.errors import SpecError
 from unifreeze.view.leaf import Leaf, LeafType, is_key
 from unifreeze.view.view import View
+
+Params = TypeVar("Params")
+"""A model of any framework, in a function that gives one of the same type back."""
 
 _BARE = Structure(operator.itemgetter(0), None, (None,))
 

@@ -36,7 +36,29 @@ _backends: dict[str, Backend] = {backend.name: backend for backend in reversed(B
 
 
 def register_backend(backend: Backend) -> None:
-    """Add a backend. It is asked before those registered earlier, and replaces one of its name."""
+    """Teach unifreeze another framework or container.
+
+    Call it once, before the first use. The backend is asked before those registered earlier, and
+    replaces one of its name.
+
+    Example:
+        >>> import jax.numpy as jnp, unifreeze
+        >>> class Cell:
+        ...     def __init__(self, value):
+        ...         self.value = value
+        >>> class Cells(unifreeze.Backend):
+        ...     name = "cells"
+        ...     def types(self):
+        ...         return (Cell,)
+        ...     def read(self, cell):
+        ...         return unifreeze.Contents([unifreeze.Entry((), cell.value)], lambda x: Cell(*x))
+        >>> unifreeze.register_backend(Cells())
+        >>> unifreeze.paths({"gain": Cell(jnp.ones(3))})
+        ['gain']
+
+    Args:
+        backend: An instance of a `Backend` subclass.
+    """
     if not isinstance(backend, Backend) or not isinstance(getattr(backend, "name", None), str):
         raise SpecError(
             f"register_backend takes an instance of a Backend subclass with a name, not {backend!r}"

@@ -11,7 +11,11 @@ from unifreeze.spec.rules import Rules, load, parse
 
 
 class Spec(Rules):
-    """What trains, as an immutable value. `Spec.parse(str(spec)) == spec`."""
+    """What trains, as an immutable value. `Spec(text)` is `Spec.parse(text)`.
+
+    Every function takes a spec as text too. Make a `Spec` to check its syntax early, to keep it in
+    a configuration, or for its methods. `Spec.parse(str(spec)) == spec`.
+    """
 
     def __init__(self, spec: SpecLike = "") -> None:
         rules = spec.rules if isinstance(spec, Plan) else parse(spec)
@@ -19,26 +23,89 @@ class Spec(Rules):
 
     @classmethod
     def parse(cls, spec: SpecLike) -> Self:
-        """Read a spec from text, a list of texts, or a dict of `{selector: label}`."""
+        """Read a spec, and check its syntax.
+
+        Use it to find a mistake before there is a model.
+
+        Example:
+            >>> import unifreeze
+            >>> print(unifreeze.Spec.parse(["TRAIN head  # new", "train body lr 0.10"]))
+            train head; train body lr 0.1
+
+        Args:
+            spec: Text, a list of texts, a dict of `{selector: label}`, a `Spec` or a `Plan`.
+
+        Returns:
+            The spec.
+        """
         return cls(spec)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Read a spec from a UTF-8 text file."""
+        """Read a spec from a file.
+
+        Use it for a recipe that is kept beside a run's other settings. A file without rules trains
+        everything, and gets a warning.
+
+        Example:
+            >>> import pathlib, tempfile, unifreeze
+            >>> with tempfile.TemporaryDirectory() as folder:
+            ...     file = pathlib.Path(folder, "recipe.txt")
+            ...     _ = file.write_text("train @head")
+            ...     print(unifreeze.Spec.load(file))
+            train @head
+
+        Args:
+            path: A UTF-8 text file.
+
+        Returns:
+            The spec.
+        """
         return cls(load(path))
 
     def at(self, step: int) -> Self:
-        """The spec in force at `step`."""
+        """The spec in force at `step`, with what starts later frozen.
+
+        Give it to `value_and_grad` and `hold_norms`, so that a stage costs nothing before it
+        starts. It is equal for all steps of one stage, so as a static argument of `jax.jit` it
+        compiles once for each stage.
+
+        Example:
+            >>> import unifreeze
+            >>> spec = unifreeze.Spec("train head; train body from 100")
+            >>> print(spec.at(99), "|", spec.at(100))
+            train head; freeze body | train head; train body
+
+        Args:
+            step: How many updates have been made, as a Python number.
+
+        Returns:
+            A spec without `from`.
+        """
         return type(self)(super().at(step))
 
     @classmethod
     def from_mask(cls, params: Any, tree: Any, *, backend: str | None = None) -> Self:
         """A short spec with the effect of an optax mask or label tree, or an Equinox filter tree.
 
-        `tree` is shaped like `params` or a prefix of it, or is a function that makes such a tree
-        from `params`. Its leaves are `True` where something trains, labels (`"frozen"` and
-        `"freeze"` freeze, any other is a group), tests of one array, or the factors that updates
-        are multiplied by: zeros become frozen slices, and other numbers rates.
+        Use it to bring an existing recipe over, or to read what a mask really does.
+
+        Example:
+            >>> import jax.numpy as jnp, unifreeze
+            >>> params = {"body": {"kernel": jnp.ones((4, 4))}, "head": {"kernel": jnp.ones(4)}}
+            >>> print(unifreeze.Spec.from_mask(params, {"body": False, "head": True}))
+            train head
+
+        Args:
+            params: The model, in any framework. Only its shapes are read.
+            tree: Shaped like `params` or a prefix of it, or a function that makes such a tree from
+                `params`. Its leaves are `True` where something trains, labels (`"frozen"` and
+                `"freeze"` freeze, any other is a group), tests of one array, or the factors that
+                updates are multiplied by: zeros become frozen slices, and other numbers rates.
+            backend: The framework of plain dicts, in place of a guess.
+
+        Returns:
+            The spec.
         """
         return cls.parse(rules_from_mask(params, tree, backend))
 
@@ -48,8 +115,23 @@ class Spec(Rules):
     ) -> Self:
         """A short spec with the effect that another tool's freeze setting has on `params`.
 
-        `name` is `big_vision`, `octo`, `maxtext`, `apax`, `axolotl` or `llama_factory`. The tool's
-        own rule is applied, quirks included, to its own spelling of each path. A pattern that
-        catches nothing, or more than it seems to, gets a warning.
+        Use it to repeat a published recipe. The tool's own rule is applied, quirks included, to its
+        own spelling of each path. A pattern that catches nothing, or more than it seems to, gets a
+        warning.
+
+        Example:
+            >>> import jax.numpy as jnp, unifreeze
+            >>> params = {"body": {"kernel": jnp.ones((4, 4))}, "head": {"kernel": jnp.ones(4)}}
+            >>> print(unifreeze.Spec.from_dialect("octo", ["body.*"], params))
+            train head
+
+        Args:
+            name: `big_vision`, `octo`, `maxtext`, `apax`, `axolotl` or `llama_factory`.
+            setting: The value in that tool's configuration.
+            params: The model, in any framework. Only its shapes are read.
+            backend: The framework of plain dicts, in place of a guess.
+
+        Returns:
+            The spec.
         """
         return cls.parse(translate(name, setting, flatten(params, backend).view))

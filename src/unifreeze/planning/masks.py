@@ -9,22 +9,71 @@ from unifreeze.spec.syntax import FROZEN
 
 
 def paths(params: Any, *, backend: str | None = None) -> list[str]:
-    """The common path of every array, with numbered members in numeric order."""
+    """The common path of every array, which is what selectors match.
+
+    Use it to see how to name the parts of a model that is new to you.
+
+    Example:
+        >>> import jax.numpy as jnp, unifreeze
+        >>> unifreeze.paths({"net/~/linear": {"w": jnp.ones((4, 2)), "b": jnp.ones(2)}})
+        ['net.linear.bias', 'net.linear.weight']
+
+    Args:
+        params: The model, in any framework. Only its shapes are read.
+        backend: The framework of plain dicts, in place of a guess.
+
+    Returns:
+        The paths, with numbered members in numeric order. A tied parameter comes once.
+    """
     view = flatten(params, backend).view
     return [view.path(i) for i in view.ordered if view.leaves[i].dtype is not None]
 
 
 def labels(params: Any, spec: SpecLike, *, backend: str | None = None) -> Any:
-    """A tree shaped like `params`, of `"frozen"`, `"train"` or a group's name.
+    """The group of each array, as a tree.
 
-    A spec that cuts an array is an error here, and one with rates or stages gets a warning.
+    Use it for an `optax.multi_transform` of your own. A spec that cuts an array is an error here,
+    and one with rates or stages gets a warning: `optimizer` handles those.
+
+    Example:
+        >>> import jax.numpy as jnp, unifreeze
+        >>> params = {"body": {"kernel": jnp.ones((4, 4))}, "head": {"kernel": jnp.ones((4, 2))}}
+        >>> unifreeze.labels(params, "train @head as fast")
+        {'body': {'kernel': 'frozen'}, 'head': {'kernel': 'fast'}}
+
+    Args:
+        params: The model, in any framework. Only its shapes are read.
+        spec: What trains.
+        backend: The framework of plain dicts, in place of a guess.
+
+    Returns:
+        A tree shaped like `params`, of `"frozen"`, `"train"` or a group's name. For a PyTorch
+        module it is a dict by name.
     """
     flat, found = _labels(params, spec, backend, exact=True)
     return flat.rebuild(found)
 
 
 def mask(params: Any, spec: SpecLike, *, backend: str | None = None) -> Any:
-    """A tree shaped like `params`, `True` where it trains at some stage."""
+    """Whether each array trains at some stage, as a tree.
+
+    Use it where another library asks for a mask or a filter, as `eqx.partition` does. A spec that
+    freezes part of an array is an error here.
+
+    Example:
+        >>> import jax.numpy as jnp, unifreeze
+        >>> params = {"body": {"kernel": jnp.ones((4, 4))}, "head": {"kernel": jnp.ones((4, 2))}}
+        >>> unifreeze.mask(params, "train @head")
+        {'body': {'kernel': False}, 'head': {'kernel': True}}
+
+    Args:
+        params: The model, in any framework. Only its shapes are read.
+        spec: What trains.
+        backend: The framework of plain dicts, in place of a guess.
+
+    Returns:
+        A tree of booleans shaped like `params`. For a PyTorch module it is a dict by name.
+    """
     flat, found = _labels(params, spec, backend, exact=False)
     return flat.rebuild(label != FROZEN for label in found)
 

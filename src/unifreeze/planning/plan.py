@@ -28,7 +28,8 @@ class Plan:
     """A spec compiled for one model. Pass it wherever a spec goes.
 
     It holds no arrays and is hashable, so it can be a static argument of `jax.jit`. Only `groups`
-    and `at` are public.
+    and `at` are public. It is derived from a model, and its pickle does not outlast a release:
+    store `Spec(plan)` instead.
     """
 
     view: View
@@ -42,7 +43,22 @@ class Plan:
         return self.rules.groups
 
     def at(self, step: int) -> "Plan":
-        """The plan of `spec.at(step)`."""
+        """The plan of `spec.at(step)`.
+
+        Use it as you would that spec, where the model's whole shapes are not at hand.
+
+        Example:
+            >>> import unifreeze
+            >>> staged = unifreeze.plan({"a": 1.0, "b": 2.0}, "train a; train b as late from 10")
+            >>> staged.at(0).groups, staged.at(10).groups
+            (('train',), ('train', 'late'))
+
+        Args:
+            step: How many updates have been made, as a Python number.
+
+        Returns:
+            A plan without stages.
+        """
         rules = self.rules.at(step)
         shift, reached = len(rules.rules) - len(self.rules.rules), int(step)
 
@@ -88,7 +104,26 @@ def parsed(spec: SpecLike) -> Rules | Plan:
 
 
 def plan(params: Any, spec: SpecLike, *, backend: str | None = None) -> Plan:
-    """Compile `spec` for a model. Only shapes are read, so `jax.eval_shape` output will do."""
+    """Compile `spec` for a model.
+
+    Use it to check a spec before any weights are loaded, and inside `shard_map`, where only shards
+    of the arrays are seen. Other functions compile a spec by themselves.
+
+    Example:
+        >>> import jax.numpy as jnp, unifreeze
+        >>> params = {"body": {"kernel": jnp.ones((4, 4))}, "head": {"kernel": jnp.ones((4, 2))}}
+        >>> unifreeze.plan(params, "train head; train body as slow").groups
+        ('train', 'slow')
+
+    Args:
+        params: The model, in any framework. Only its shapes are read. The output of
+            `jax.eval_shape` will do.
+        spec: What trains.
+        backend: The framework of plain dicts, in place of a guess.
+
+    Returns:
+        A `Plan`, which goes wherever a spec does.
+    """
     return bind(params, spec, backend, shapes_only=True)[1]
 
 

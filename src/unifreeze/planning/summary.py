@@ -83,7 +83,29 @@ class Summary:
 
 
 def summary(params: Any, spec: SpecLike, *, backend: str | None = None) -> Summary:
-    """A table of each layer's group, kind, size and deciding rule, with repeats folded."""
+    """A table of each layer's group, kind, size and deciding rule, with repeats folded.
+
+    Print it once before every run, to see that the spec does what you meant.
+
+    Example:
+        >>> import jax.numpy as jnp, unifreeze
+        >>> params = {"body": {"kernel": jnp.ones((4, 4))}, "head": {"kernel": jnp.ones((4, 2))}}
+        >>> print(unifreeze.summary(params, "train @head"))
+        path         group   kind    size  rule
+        body.weight  frozen  linear    16  (default)
+        head.weight  train   linear     8  train @head
+        <BLANKLINE>
+        trainable   8   33.3%  32 B
+        frozen     16   66.7%  64 B
+
+    Args:
+        params: The model, in any framework. Only its shapes are read.
+        spec: What trains.
+        backend: The framework of plain dicts, in place of a guess.
+
+    Returns:
+        A `Summary`, which also has the totals as numbers.
+    """
     return Summary(bind(params, spec, backend, shapes_only=True)[1])
 
 

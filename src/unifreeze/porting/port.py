@@ -55,9 +55,16 @@ def port(
 ) -> Spec:
     """A spec that does to `target` what `spec` does to `source`, the same architecture.
 
-    Groups, rates, stages and slices are kept. If `spec` already means the same in the target, it
-    comes back as it is. Where the spec tells arrays apart and the models do not show which is
-    which, an error lists them. Only shapes are read.
+    Use it to carry a recipe to a model with other names or layouts. Groups, rates, stages and
+    slices are kept. Where the spec tells arrays apart and the models do not show which is which, an
+    error lists them. Only shapes are read.
+
+    Example:
+        >>> import jax.numpy as jnp, unifreeze
+        >>> params = {"body": {"kernel": jnp.ones((4, 4))}, "head": {"kernel": jnp.ones((4, 2))}}
+        >>> twin = {"trunk.weight": jnp.ones((4, 4)), "fc.weight": jnp.ones((2, 4))}
+        >>> print(unifreeze.port("train head.kernel[:, -1]", params, twin))
+        train fc.weight[-1]
 
     Args:
         spec: The spec for `source`.
@@ -68,6 +75,9 @@ def port(
         layouts: As in `transfer`. It matters only for arrays that the spec takes a slice of.
         backend: The framework of the target's plain dicts, in place of a guess.
         source_backend: The same for the source.
+
+    Returns:
+        The spec for `target`. If `spec` already means the same there, it comes back as it is.
     """
     plan = bind(source, spec, source_backend, shapes_only=True)[1]
     view = flatten(target, backend).view

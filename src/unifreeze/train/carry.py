@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,8 @@ from unifreeze.regions.region import Region
 from unifreeze.text import abridged
 from unifreeze.train.moments import equal, moved, store
 from unifreeze.train.read_state import UNNAMED, Regions, StateReader, StateTuple
+
+State = TypeVar("State")
 
 
 @dataclass(frozen=True, repr=False)
@@ -45,7 +47,7 @@ class CarryReport:
 
 def carry_state(
     old_state: Any,
-    new_state: Any,
+    new_state: State,
     params: Any,
     old_spec: SpecLike | None,
     new_spec: SpecLike | None,
@@ -53,24 +55,38 @@ def carry_state(
     step: int | None = None,
     count: int | None = None,
     backend: str | None = None,
-) -> tuple[Any, CarryReport]:
-    """`(state, report)`: `new_state`, in which whatever trained before has its old moments.
+) -> tuple[State, CarryReport]:
+    """`new_state`, in which whatever trained before has its old moments.
 
-    The state has the structure, dtypes and sharding of `new_state`, and shares no buffer with
-    either argument. Call this outside `jit`.
+    Use it, outside `jit`, when you change the spec in the middle of a run. If you know the changes
+    beforehand, `from` rules are simpler.
+
+    Example:
+        >>> import jax.numpy as jnp, optax, unifreeze
+        >>> params = {"body": {"kernel": jnp.ones((4, 4))}, "head": {"kernel": jnp.ones((4, 2))}}
+        >>> old, new = "train head", "train head, body"
+        >>> sgd = optax.sgd(0.1, momentum=0.9)
+        >>> states = [unifreeze.optimizer(params, spec, sgd).init(params) for spec in (old, new)]
+        >>> state, report = unifreeze.carry_state(*states, params, old, new)
+        >>> report.kept, report.new
+        (('head.weight',), ('body.weight',))
 
     Args:
         old_state: The state of the run so far.
         new_state: What the new optimizer's `init` gives.
-        params: The model. Only its shapes are read.
+        params: The model, in any framework. Only its shapes are read.
         old_spec: The spec of the old optimizer, or `None` for a plain optax one.
         new_spec: The same for the new optimizer.
-        step: Where the run is, for the `from` rules of `new_spec`. Needed if `old_state` does
-            not count steps, as it does with stages or `before`.
+        step: Where the run is, for the `from` rules of `new_spec`. Needed if `old_state` does not
+            count steps, as it does with stages or `before`.
         count: The step count, such as Adam's, for an optimizer whose parameters have trained for
-            different numbers of steps. No value is right for all of them, so without this that
-            is an error. With 0, those that join get a fresh optimizer's updates.
+            different numbers of steps. No value is right for all of them, so without this that is
+            an error. With 0, those that join get a fresh optimizer's updates.
         backend: The framework of plain dicts, in place of a guess.
+
+    Returns:
+        `(state, report)`. The state has the structure, dtypes and sharding of `new_state`, and
+        shares no buffer with either argument.
     """
     for name, value in (("step", step), ("count", count)):
         if value is not None and (int(value) != value or value < 0):

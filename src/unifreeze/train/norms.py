@@ -26,14 +26,28 @@ def hold_norms(
 ) -> Callable[..., Result]:
     """`fn`, in which frozen BatchNorm layers use their running statistics and leave them alone.
 
-    A layer is frozen if none of its parameters trains. One without parameters goes with the
-    nearest module around it that has some. The other layers do what the model asks of them.
+    Use it whenever you freeze part of a model with BatchNorm, whose statistics would otherwise go
+    on drifting. A layer is frozen if none of its parameters trains. One without parameters goes
+    with the nearest module around it that has some. The other layers do what the model asks of
+    them.
+
+    Example:
+        >>> import jax.numpy as jnp, unifreeze
+        >>> from flax import nnx
+        >>> model = nnx.Dict(norm=nnx.BatchNorm(2, rngs=nnx.Rngs(0)))
+        >>> run = unifreeze.hold_norms(lambda model, x: model.norm(x), "freeze norm")
+        >>> output = run(model, jnp.ones((3, 2)))
+        >>> print(model.norm.mean[...])
+        [0. 0.]
 
     Args:
-        fn: A loss or an `apply` whose first argument is the parameters, or for NNX and Equinox
-            the module. The statistics may be in any argument.
+        fn: A loss or an `apply` whose first argument is the parameters, or for NNX and Equinox the
+            module. The statistics may be in any argument.
         spec: What trains. With `from` rules, pass `spec.at(step)`.
         backend: The framework of plain dicts, in place of a guess.
+
+    Returns:
+        A function with the arguments and the result of `fn`.
     """
     if not callable(fn):
         raise SpecError(

@@ -41,13 +41,29 @@ def optimizer(
 ) -> optax.GradientTransformationExtraArgs:
     """An optax optimizer that moves what `spec` trains, and keeps no state for the rest.
 
+    This is what freezes: no weight decay or momentum reaches the rest. It also applies the spec's
+    groups, rates, stages and slices. Use it with `value_and_grad`, which skips the frozen
+    gradients.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, optax, unifreeze
+        >>> params = {"body": {"kernel": jnp.ones((4, 4))}, "head": {"kernel": jnp.ones((4, 2))}}
+        >>> tx = unifreeze.optimizer(params, "train @head", optax.sgd(0.5))
+        >>> grads = jax.tree.map(jnp.ones_like, params)
+        >>> updates, state = tx.update(grads, tx.init(params), params)
+        >>> print(updates["body"]["kernel"][0], updates["head"]["kernel"][0])
+        [0. 0. 0. 0.] [-0.5 -0.5]
+
     Args:
-        params: The model. Only its shapes are read.
+        params: The model, in any framework. Only its shapes are read.
         spec: What trains.
         transforms: An optimizer for each group. A bare one means `{"train": it}`.
         before: Runs first, on the trainable gradients of all groups together. The place for
             `optax.clip_by_global_norm`.
         backend: The framework of plain dicts, in place of a guess.
+
+    Returns:
+        An ordinary optax optimizer for the whole model, whose updates are zero where it is frozen.
     """
     flat, plan = bind(params, spec, backend)
     boxed = any(leaf.info.axis_names for leaf in flat.view.leaves)

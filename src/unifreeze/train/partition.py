@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from unifreeze.backends.flat import Params
 from unifreeze.backends.mutable import sharing_state
 from unifreeze.backends.walk import Structure
 from unifreeze.errors import SpecError
@@ -38,10 +39,27 @@ class Remainder:
 
 
 def partition(params: Any, spec: SpecLike, *, backend: str | None = None) -> tuple[Any, Any]:
-    """`(trainable, frozen)`: two pytrees that `combine` makes into `params` again.
+    """Split a model into what trains and what does not.
 
-    The arrays in `trainable` are exactly what trains, with each array's slices joined into one,
-    and `None` stands for the rest. For an NNX module it is an `nnx.State`.
+    Use it for a loop of your own, which differentiates and optimizes the trainable half alone and
+    calls `combine` inside the loss.
+
+    Example:
+        >>> import jax.numpy as jnp, unifreeze
+        >>> params = {"body": {"kernel": jnp.ones((4, 4))}, "head": {"kernel": jnp.ones((4, 2))}}
+        >>> trainable, frozen = unifreeze.partition(params, "train head.kernel[:, -1]")
+        >>> trainable["body"]["kernel"], trainable["head"]["kernel"].shape
+        (None, (4, 1))
+
+    Args:
+        params: The model, in any framework.
+        spec: What trains.
+        backend: The framework of plain dicts, in place of a guess.
+
+    Returns:
+        `(trainable, frozen)`, two pytrees. The arrays in `trainable` are exactly what trains, with
+        each array's slices joined into one, and `None` stands for the rest. For an NNX module it is
+        an `nnx.State`.
     """
     flat, plan = bind(params, spec, backend)
     pairs = list(zip(plan.trained, flat.values, strict=True))
@@ -58,7 +76,23 @@ def partition(params: Any, spec: SpecLike, *, backend: str | None = None) -> tup
 
 
 def combine(trainable: Any, frozen: Any) -> Any:
-    """The model again, from the two trees of `partition`."""
+    """The model again, from the two halves of `partition`.
+
+    Use it inside the loss, and once more when training is over.
+
+    Example:
+        >>> import jax.numpy as jnp, unifreeze
+        >>> trainable, frozen = unifreeze.partition({"w": jnp.ones(3)}, "train w[-1]")
+        >>> print(unifreeze.combine({"w": trainable["w"] * 5}, frozen)["w"])
+        [1. 1. 5.]
+
+    Args:
+        trainable: The first half, or a tree like it with other values.
+        frozen: The second half.
+
+    Returns:
+        A model of the type that `partition` was given.
+    """
     try:
         if not isinstance(frozen, Remainder):
             return jax.tree.map(_join, trainable, frozen, is_leaf=lambda node: node is None)
@@ -73,11 +107,27 @@ def combine(trainable: Any, frozen: Any) -> Any:
         ) from None
 
 
-def stop_gradient(params: Any, spec: SpecLike, *, backend: str | None = None) -> Any:
+def stop_gradient(params: Params, spec: SpecLike, *, backend: str | None = None) -> Params:
     """The same model, through whose frozen parts no gradient passes.
 
-    Only `optimizer` stops weight decay. For slices `value_and_grad` saves more work: use it in
-    place of this, since an array that is sliced here runs dense there.
+    Use it inside a loss that other code differentiates. Only `optimizer` stops weight decay. For
+    slices `value_and_grad` saves more work: use it in place of this, since an array that is sliced
+    here runs dense there.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, unifreeze
+        >>> def loss(params):
+        ...     return unifreeze.stop_gradient(params, "train w[-1]")["w"].sum()
+        >>> print(jax.grad(loss)({"w": jnp.ones(3)})["w"])
+        [0. 0. 1.]
+
+    Args:
+        params: The model, in any framework.
+        spec: What trains.
+        backend: The framework of plain dicts, in place of a guess.
+
+    Returns:
+        A model with the same values.
     """
     flat, plan = bind(params, spec, backend)
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
+from unifreeze.backends.flat import Params
 from unifreeze.backends.mutable import sharing_state
 from unifreeze.errors import SpecError
 from unifreeze.planning.plan import SpecLike, bind
@@ -14,13 +15,29 @@ from unifreeze.view.leaf import LeafType
 
 
 def cast_frozen(
-    params: Any, spec: SpecLike, dtype: Any = jnp.bfloat16, *, backend: str | None = None
-) -> Any:
+    params: Params, spec: SpecLike, dtype: Any = jnp.bfloat16, *, backend: str | None = None
+) -> Params:
     """The model with its frozen parameters in `dtype`, sharded as they were.
 
-    An array of which any part trains, at any stage, stays as it is, and so do state, fixed
-    leaves and collections beside `params`. Shapes will do for arrays. A new NNX module shares its
-    state with the old one.
+    Use it once, before training, to halve the memory of frozen weights. An array of which any part
+    trains, at any stage, stays as it is, and so do state, fixed leaves and collections beside
+    `params`.
+
+    Example:
+        >>> import jax.numpy as jnp, unifreeze
+        >>> params = {"body": {"kernel": jnp.ones((4, 4))}, "head": {"kernel": jnp.ones((4, 2))}}
+        >>> params = unifreeze.cast_frozen(params, "train @head")
+        >>> print(params["body"]["kernel"].dtype, params["head"]["kernel"].dtype)
+        bfloat16 float32
+
+    Args:
+        params: The model, in any framework. Shapes will do for arrays.
+        spec: What trains.
+        dtype: A floating-point dtype. A value that it cannot hold is an error.
+        backend: The framework of plain dicts, in place of a guess.
+
+    Returns:
+        The new model. A new NNX module shares its state with the old one.
     """
     dtype = _floating(dtype)
     flat, plan = bind(params, spec, backend)

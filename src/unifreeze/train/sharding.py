@@ -11,13 +11,28 @@ from unifreeze.train.optimizer import Transform, checked
 
 
 def state_shardings(tx: Transform, params: Any, shardings: Any = None) -> Any:
-    """A tree like `tx.init(params)` with a `NamedSharding` for each array. Nothing is allocated.
+    """The shardings for an optimizer's state, worked out from those of the parameters.
+
+    Use it for the `out_shardings` of `init` and of a step, or to restore a checkpoint. It follows
+    slices and factored moments, and allocates nothing.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, optax, unifreeze
+        >>> params = {"body": {"kernel": jnp.ones((4, 4))}, "head": {"kernel": jnp.ones((4, 2))}}
+        >>> mesh = jax.make_mesh((1,), ("model",))
+        >>> by_rows = jax.NamedSharding(mesh, jax.P("model", None))
+        >>> tx = unifreeze.optimizer(params, "train @head", optax.sgd(0.1, momentum=0.9))
+        >>> [x.spec[0] for x in jax.tree.leaves(unifreeze.state_shardings(tx, params, by_rows))]
+        ['model']
 
     Args:
         tx: Any optax optimizer.
         params: The model, or its shapes.
         shardings: A `NamedSharding` for each array of `params`, or for whole subtrees as in
             `jax.jit`. Where it is `None`, an array's own sharding is used.
+
+    Returns:
+        A tree like `tx.init(params)`, with a `NamedSharding` for each array.
     """
     init = checked(tx, "the first argument of state_shardings").init
     flatten(params).require_jax()

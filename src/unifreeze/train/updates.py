@@ -5,16 +5,29 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from unifreeze.backends.flat import flatten
+from unifreeze.backends.flat import Params, flatten
 from unifreeze.errors import SpecError
 from unifreeze.view.paths import dotted
 
 
-def apply_updates(params: Any, updates: Any) -> Any:
+def apply_updates(params: Params, updates: Any) -> Params:
     """Like `optax.apply_updates`, but where an update is zero the value is kept bit for bit.
 
-    PRNG keys, non-arrays and leaves whose update is `None` pass through. An NNX module comes back
-    as a new module.
+    Use it for a model that holds more than float arrays, or where frozen weights must stay exactly
+    as they are. PRNG keys, non-arrays and leaves whose update is `None` pass through.
+
+    Example:
+        >>> import jax.numpy as jnp, unifreeze
+        >>> params = {"w": jnp.array([-0.0, 1.0])}
+        >>> print(unifreeze.apply_updates(params, {"w": jnp.array([0.0, 0.5])})["w"])
+        [-0.   1.5]
+
+    Args:
+        params: The model, in any framework.
+        updates: What an optimizer's `update` gave.
+
+    Returns:
+        The updated model. An NNX module comes back as a new module.
     """
     flat, moves = flatten(params), flatten(updates)
     flat.require_jax()

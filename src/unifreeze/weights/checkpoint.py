@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from unifreeze.backends.flat import Params
 from unifreeze.errors import MismatchError, SpecError, warn
 from unifreeze.planning.plan import SpecLike, bind
 from unifreeze.regions.intervals import Layer
@@ -33,8 +34,24 @@ def save(
 ) -> None:
     """Write what `spec` trains, and the model's state, as safetensors.
 
-    The file also has the spec and a fingerprint of everything else, which `restore` checks. If
-    the write fails, a file that was at `path` stays as it was.
+    Use it to keep many fine-tunings of one base in little space. The file also has the spec and a
+    fingerprint of everything else, which `restore` checks. If the write fails, a file that was at
+    `path` stays as it was.
+
+    Example:
+        >>> import jax.numpy as jnp, tempfile, unifreeze
+        >>> params = {"body": {"kernel": jnp.ones((4, 4))}, "head": {"kernel": jnp.ones((4, 2))}}
+        >>> from safetensors.numpy import load_file
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     unifreeze.save(f"{folder}/tuned.safetensors", params, "train @head")
+        ...     list(load_file(f"{folder}/tuned.safetensors"))
+        ['head.kernel']
+
+    Args:
+        path: A local file. If it exists, it must be empty or one that `save` wrote.
+        params: The model, in any framework, or a train state.
+        spec: What was trained.
+        backend: The framework of plain dicts, in place of a guess.
     """
     file = writing.destination(path)
     model = Model(params, backend, "model")
@@ -61,17 +78,37 @@ def save(
 
 def restore(
     path: str | os.PathLike[str],
-    base: Any,
+    base: Params,
     *,
     rename: Renames | None = None,
     layouts: Mapping[str, str] | None = None,
     backend: str | None = None,
-) -> Any:
-    """`base` with what `save` wrote put in. It may be another framework's version of the model.
+) -> Params:
+    """`base` with what `save` wrote put in.
 
-    The frozen weights of `base` must be those that the file was saved with. The result has
-    copies of them, so a step may donate it. `rename` and `layouts` are as in `transfer`, with the
-    file as the source.
+    Use it to get a fine-tuned model back, in the same framework or in another. The frozen weights
+    of `base` must be those that the file was saved with.
+
+    Example:
+        >>> import jax.numpy as jnp, tempfile, unifreeze
+        >>> params = {"body": {"kernel": jnp.ones((4, 4))}, "head": {"kernel": jnp.ones((4, 2))}}
+        >>> tuned = params | {"head": {"kernel": jnp.full((4, 2), 7.0)}}
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     unifreeze.save(f"{folder}/tuned.safetensors", tuned, "train @head")
+        ...     restored = unifreeze.restore(f"{folder}/tuned.safetensors", params)
+        >>> print(restored["head"]["kernel"][0])
+        [7. 7.]
+
+    Args:
+        path: A file that `save` wrote.
+        base: The model that the fine-tuning started from.
+        rename: As in `transfer`, with the file as the source.
+        layouts: As in `transfer`.
+        backend: The framework of plain dicts, in place of a guess.
+
+    Returns:
+        A new model of the base's type. It has copies of the frozen weights, so a step may donate
+        it.
     """
     file = Path(path)
     records, arrays = manifest.load(file)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from unifreeze.backends.flat import Params
 from unifreeze.errors import MismatchError, SpecError
 from unifreeze.regions.grid import minus
 from unifreeze.regions.intervals import Layer
@@ -21,7 +22,7 @@ from unifreeze.weights.select import Selectors, choose, choose_layouts
 
 def transfer(
     source: Any,
-    target: Any,
+    target: Params,
     *,
     reset: Selectors | None = None,
     rename: Renames | None = None,
@@ -29,12 +30,19 @@ def transfer(
     layouts: Mapping[str, str] | None = None,
     backend: str | None = None,
     source_backend: str | None = None,
-) -> tuple[Any, TransferReport]:
+) -> tuple[Params, TransferReport]:
     """`target` with the weights of `source`, and a report of what went where.
 
-    Every array of the target must be filled or named in `reset`, or an error lists those that
-    are not. The result has the target's type, dtypes and sharding, and shares no memory with
-    the source.
+    Use it to load pretrained weights, from a file or from another framework. Every array of the
+    target must be filled or named in `reset`, or an error lists those that are not.
+
+    Example:
+        >>> import jax.numpy as jnp, unifreeze
+        >>> params = {"body": {"kernel": jnp.ones((4, 4))}, "head": {"kernel": jnp.ones((4, 2))}}
+        >>> pretrained = {"body.weight": jnp.zeros((4, 4)), "head.weight": jnp.zeros((1000, 4))}
+        >>> params, report = unifreeze.transfer(pretrained, params, reset="@head")
+        >>> report.copied, report.reset
+        (('body.weight',), ('head.weight',))
 
     Args:
         source: A model of any framework, a train state, or the path of a checkpoint.
@@ -45,6 +53,10 @@ def transfer(
         layouts: Selectors to how their weights are stored, where an error asks for it.
         backend: The framework of the target's plain dicts, in place of a guess.
         source_backend: The same for the source.
+
+    Returns:
+        `(model, report)`. The model is new, has the target's type, dtypes and sharding, and shares
+        no memory with the source.
     """
     if isinstance(source, (str, os.PathLike)):
         if saved_spec(source) is not None:

@@ -1,0 +1,131 @@
+"""Modules and tensors as the source, target and base of `transfer`, `save` and `restore`."""
+
+import copy
+
+import chex
+import jax
+import numpy as np
+import pytest
+import zoo
+from flax import nnx
+
+import unifreeze
+from unifreeze import SpecError
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
+pytestmark = pytest.mark.torch
+in_torch = pytest.importorskip("zoo.in_torch")
+
+
+def assert_same_tensors(first, second):
+    torch.testing.assert_close(dict(first), dict(second), rtol=0, atol=0)
+
+
+def memory(state):
+    return {tensor.data_ptr() for tensor in state.values()}
+
+
+@pytest.mark.parametrize("case", zoo.CASES, ids=str)
+def test_weights_cross_to_each_framework_and_back(case):
+    module, twin = in_torch.build(case[0]), zoo.build(*case, seed=1)
+    params, report = unifreeze.transfer(module, twin.params)
+    assert report.unused == ()
+    chex.assert_trees_all_equal(twin.to_reference(params), zoo.weights(case[0]))
+    back, _ = unifreeze.transfer(twin.params, module)
+    assert type(back) is type(module) and not back.training
+    chex.assert_trees_all_equal(in_torch.to_reference(back), zoo.weights(case[0], 1))
+    chex.assert_trees_all_equal(in_torch.to_reference(module), zoo.weights(case[0]))
+    logits = twin.logits(twin.params, twin.batch[0])
+    np.testing.assert_allclose(back(twin.batch[0]).detach(), logits, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float64", "float8_e5m2"])
+def test_tensors_come_back_in_the_targets_dtype_and_share_nothing(dtype):
+    source = in_torch.build("mlp").state_dict()
+    target = in_torch.build("mlp", 1).to(getattr(torch, dtype)).state_dict()
+    result, _ = unifreeze.transfer(source, target, reset="head")
+    expected = {
+        name: x if "head" in name else source[name].to(x.dtype) for name, x in target.items()
+    }
+    assert type(result) is type(target)
+    assert_same_tensors(result, expected)
+    assert memory(result).isdisjoint(memory(source) | memory(target))
+
+
+def test_a_meta_module_is_filled_with_its_flags_and_ties():
+    def make():
+        module = nn.ModuleDict({"embed": nn.Embedding(5, 3), "head": nn.Linear(3, 5)})
+        module.head.weight = module.embed.weight
+        module.head.bias.requires_grad_(False)
+        return module
+
+    source = make()
+    with torch.device("meta"):
+        target = make()
+    result, _ = unifreeze.transfer(source, target)
+    assert_same_tensors(result.state_dict(), source.state_dict())
+    assert result.head.weight is result.embed.weight
+    assert [p.requires_grad for p in result.parameters()] == [True, False]
+    with pytest.raises(SpecError, match="a shape without values"):
+        unifreeze.transfer(target, source)
+
+
+@pytest.mark.parametrize("channels", [(3, 3), (2, 4)])
+@pytest.mark.parametrize("transpose_kernel", [False, True])
+def test_a_transposed_convolution_gives_the_same_output(channels, transpose_kernel):
+    module = nn.ModuleDict({"a": nn.ConvTranspose2d(*channels, (3, 2), 2)})
+    options = {"padding": "VALID", "transpose_kernel": transpose_kernel, "rngs": nnx.Rngs(0)}
+    twin = nnx.Dict(a=nnx.ConvTranspose(*channels, (3, 2), (2, 2), **options))
+    x = torch.randn(1, channels[0], 4, 4, generator=torch.Generator().manual_seed(0))
+    for ours, theirs in [
+        (module, unifreeze.transfer(module, twin)[0]),
+        (unifreeze.transfer(twin, module)[0], twin),
+    ]:
+        expected = ours.a(x).detach().permute(0, 2, 3, 1)
+        np.testing.assert_allclose(theirs.a(x.permute(0, 2, 3, 1).numpy()), expected, atol=1e-5)
+
+
+def test_a_buffer_that_torch_does_not_store_is_not_asked_for():
+    module = nn.Linear(2, 3)
+    module.register_buffer("positions", torch.arange(3.0), persistent=False)
+    result, _ = unifreeze.transfer(
+        {"kernel": np.ones((2, 3), "f"), "bias": np.ones(3, "f")}, module
+    )
+    assert result.positions.tolist() == [0, 1, 2] and result.weight.eq(1).all()
+
+
+@pytest.mark.parametrize("model", zoo.MODELS)
+def test_what_trained_is_saved_and_restored_in_any_framework(model, tmp_path):
+    base, file = in_torch.build(model), tmp_path / "tuned.safetensors"
+    tuned = copy.deepcopy(base).train()
+    spec = "train @blocks[-1], @head"
+    optimizer = torch.optim.SGD(unifreeze.param_groups(tuned, spec, {"lr": 0.1}))
+    tuned.loss(zoo.batch(model)).backward()
+    optimizer.step()
+    unifreeze.save(file, tuned, spec)
+    assert_same_tensors(unifreeze.restore(file, base).state_dict(), tuned.state_dict())
+    assert_same_tensors(unifreeze.restore(file, base.state_dict()), tuned.state_dict())
+    for framework in zoo.FRAMEWORKS:
+        twin = zoo.build(model, framework)
+        restored = twin.to_reference(unifreeze.restore(file, twin.params))
+        chex.assert_trees_all_close(restored, in_torch.to_reference(tuned), rtol=1e-6)
+    with pytest.raises(unifreeze.MismatchError, match="another base"):
+        unifreeze.restore(file, in_torch.build(model, 1))
+
+
+def test_slices_trained_in_jax_are_restored_into_a_module(tmp_path):
+    twin, file = zoo.build("mlp", "linen", True), tmp_path / "tuned.safetensors"
+    spec = "train @blocks[1:3], head.weight[:2]"
+    trainable, frozen = unifreeze.partition(twin.params, spec)
+    tuned = unifreeze.combine(jax.tree.map(lambda x: x + 1, trainable), frozen)
+    unifreeze.save(file, tuned, spec)
+    restored = unifreeze.restore(file, in_torch.build("mlp"))
+    chex.assert_trees_all_equal(in_torch.to_reference(restored), twin.to_reference(tuned))
+
+
+def test_a_sparse_tensor_has_a_shape_but_is_not_moved():
+    tensors = {"a.weight": torch.eye(3).to_sparse()}
+    assert unifreeze.summary(tensors, "").trainable == 9
+    with pytest.raises(SpecError, match="ordinary tensor"):
+        unifreeze.transfer(tensors, {"a.weight": torch.eye(3)})

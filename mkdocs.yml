@@ -1,5 +1,5 @@
 site_name: unifreeze
-site_description: Freeze and fine-tune Haiku, Flax and Equinox models with one line.
+site_description: Freeze and fine-tune Haiku, Flax, Equinox and PyTorch models with one line.
 theme:
   font: false
 markdown_extensions:
@@ -24,6 +24,7 @@ nav:
   - Quick start: index.md
   - Recipes: recipes.md
   - The spec language: spec.md
+  - PyTorch: pytorch.md
   - Coming from elsewhere: coming-from.md
   - Training:
       - optimizers.md

@@ -43,7 +43,7 @@ def check_backend(
     `ForeignArray`s, it also partitions the model and takes an optimizer step. Each result is
     compared with one worked out by hand.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from unifreeze.testing import check_backend
         >>> model = {"head": {"kernel": jnp.ones((4, 2)), "bias": jnp.ones(2)}}

@@ -25,7 +25,7 @@ def value_and_grad(
     the frozen rows of an embedding. NNX objects among the arguments see the changes that `fn` makes
     to their state.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, unifreeze
         >>> params = {"body": {"kernel": jnp.ones((4, 4))}, "head": {"kernel": jnp.ones((4, 2))}}
         >>> def loss(params, x):
@@ -75,7 +75,7 @@ def grad(
 
     Use it in place of `value_and_grad` where you do not need the value.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, unifreeze
         >>> params = {"body": {"kernel": jnp.ones((4, 4))}, "head": {"kernel": jnp.ones((4, 2))}}
         >>> def loss(params, x):
@@ -119,7 +119,7 @@ def dense_arrays(
     Use it when a slice saves less than you expected. The result of training is the same; only time
     and memory are lost. Unlike `grad`, this answers at once and makes no function.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, unifreeze
         >>> params = {"body": {"kernel": jnp.ones((4, 4))}, "head": {"kernel": jnp.ones((4, 2))}}
         >>> def loss(params, x):

@@ -47,7 +47,7 @@ def precompute(
     changes from step to step, such as a PRNG key. A random draw from a key in the batch, or from a
     constant key, is an error.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, unifreeze
         >>> params = {"body": {"kernel": jnp.ones((4, 4))}, "head": {"kernel": jnp.ones((4, 2))}}
         >>> def loss(params, x):

@@ -41,7 +41,7 @@ def register_backend(backend: Backend) -> None:
     Call it once, before the first use. The backend is asked before those registered earlier, and
     replaces one of its name.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, unifreeze
         >>> class Cell:
         ...     def __init__(self, value):

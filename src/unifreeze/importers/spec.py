@@ -27,7 +27,7 @@ class Spec(Rules):
 
         Use it to find a mistake before there is a model.
 
-        Example:
+        Examples:
             >>> import unifreeze
             >>> print(unifreeze.Spec.parse(["TRAIN head  # new", "train body lr 0.10"]))
             train head; train body lr 0.1
@@ -47,7 +47,7 @@ class Spec(Rules):
         Use it for a recipe that is kept beside a run's other settings. A file without rules trains
         everything, and gets a warning.
 
-        Example:
+        Examples:
             >>> import pathlib, tempfile, unifreeze
             >>> with tempfile.TemporaryDirectory() as folder:
             ...     file = pathlib.Path(folder, "recipe.txt")
@@ -70,7 +70,7 @@ class Spec(Rules):
         starts. It is equal for all steps of one stage, so as a static argument of `jax.jit` it
         compiles once for each stage.
 
-        Example:
+        Examples:
             >>> import unifreeze
             >>> spec = unifreeze.Spec("train head; train body from 100")
             >>> print(spec.at(99), "|", spec.at(100))
@@ -90,7 +90,7 @@ class Spec(Rules):
 
         Use it to bring an existing recipe over, or to read what a mask really does.
 
-        Example:
+        Examples:
             >>> import jax.numpy as jnp, unifreeze
             >>> params = {"body": {"kernel": jnp.ones((4, 4))}, "head": {"kernel": jnp.ones(4)}}
             >>> print(unifreeze.Spec.from_mask(params, {"body": False, "head": True}))
@@ -119,7 +119,7 @@ class Spec(Rules):
         own spelling of each path. A pattern that catches nothing, or more than it seems to, gets a
         warning.
 
-        Example:
+        Examples:
             >>> import jax.numpy as jnp, unifreeze
             >>> params = {"body": {"kernel": jnp.ones((4, 4))}, "head": {"kernel": jnp.ones(4)}}
             >>> print(unifreeze.Spec.from_dialect("octo", ["body.*"], params))

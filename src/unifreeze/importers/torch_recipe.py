@@ -29,7 +29,7 @@ def param_groups(module: Any, spec: SpecLike, settings: Mapping[str, Any]) -> li
     This is PyTorch's counterpart of `optimizer`. PyTorch freezes whole tensors for a whole run, so
     a spec with a slice or a `from` is an error. An error leaves the module as it was.
 
-    Example:
+    Examples:
         >>> import torch, unifreeze
         >>> module = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(3)))
         >>> settings = {"train": {"lr": 0.01}}
@@ -75,7 +75,7 @@ def from_torch(module: Any, optimizer: Any = None) -> tuple[Spec, dict[str, Sett
     `initial_lr`, or else `lr`, times any `lr_scale`. Groups that differ in nothing but their rates
     become one, with factors of the largest.
 
-    Example:
+    Examples:
         >>> import torch, unifreeze
         >>> layers = {name: torch.nn.Linear(4, 4) for name in ("stem", "body", "head")}
         >>> module = torch.nn.ModuleDict(layers)

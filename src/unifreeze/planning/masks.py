@@ -13,7 +13,7 @@ def paths(params: Any, *, backend: str | None = None) -> list[str]:
 
     Use it to see how to name the parts of a model that is new to you.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, unifreeze
         >>> unifreeze.paths({"net/~/linear": {"w": jnp.ones((4, 2)), "b": jnp.ones(2)}})
         ['net.linear.bias', 'net.linear.weight']
@@ -35,7 +35,7 @@ def labels(params: Any, spec: SpecLike, *, backend: str | None = None) -> Any:
     Use it for an `optax.multi_transform` of your own. A spec that cuts an array is an error here,
     and one with rates or stages gets a warning: `optimizer` handles those.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, unifreeze
         >>> params = {"body": {"kernel": jnp.ones((4, 4))}, "head": {"kernel": jnp.ones((4, 2))}}
         >>> unifreeze.labels(params, "train @head as fast")
@@ -60,7 +60,7 @@ def mask(params: Any, spec: SpecLike, *, backend: str | None = None) -> Any:
     Use it where another library asks for a mask or a filter, as `eqx.partition` does. A spec that
     freezes part of an array is an error here.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, unifreeze
         >>> params = {"body": {"kernel": jnp.ones((4, 4))}, "head": {"kernel": jnp.ones((4, 2))}}
         >>> unifreeze.mask(params, "train @head")

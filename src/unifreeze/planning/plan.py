@@ -47,7 +47,7 @@ class Plan:
 
         Use it as you would that spec, where the model's whole shapes are not at hand.
 
-        Example:
+        Examples:
             >>> import unifreeze
             >>> staged = unifreeze.plan({"a": 1.0, "b": 2.0}, "train a; train b as late from 10")
             >>> staged.at(0).groups, staged.at(10).groups
@@ -109,7 +109,7 @@ def plan(params: Any, spec: SpecLike, *, backend: str | None = None) -> Plan:
     Use it to check a spec before any weights are loaded, and inside `shard_map`, where only shards
     of the arrays are seen. Other functions compile a spec by themselves.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, unifreeze
         >>> params = {"body": {"kernel": jnp.ones((4, 4))}, "head": {"kernel": jnp.ones((4, 2))}}
         >>> unifreeze.plan(params, "train head; train body as slow").groups

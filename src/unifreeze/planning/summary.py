@@ -87,7 +87,7 @@ def summary(params: Any, spec: SpecLike, *, backend: str | None = None) -> Summa
 
     Print it once before every run, to see that the spec does what you meant.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, unifreeze
         >>> params = {"body": {"kernel": jnp.ones((4, 4))}, "head": {"kernel": jnp.ones((4, 2))}}
         >>> print(unifreeze.summary(params, "train @head"))

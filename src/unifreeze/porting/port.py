@@ -59,7 +59,7 @@ def port(
     slices are kept. Where the spec tells arrays apart and the models do not show which is which, an
     error lists them. Only shapes are read.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, unifreeze
         >>> params = {"body": {"kernel": jnp.ones((4, 4))}, "head": {"kernel": jnp.ones((4, 2))}}
         >>> twin = {"trunk.weight": jnp.ones((4, 4)), "fc.weight": jnp.ones((2, 4))}

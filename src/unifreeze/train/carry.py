@@ -61,7 +61,7 @@ def carry_state(
     Use it, outside `jit`, when you change the spec in the middle of a run. If you know the changes
     beforehand, `from` rules are simpler.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, optax, unifreeze
         >>> params = {"body": {"kernel": jnp.ones((4, 4))}, "head": {"kernel": jnp.ones((4, 2))}}
         >>> old, new = "train head", "train head, body"

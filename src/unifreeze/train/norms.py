@@ -31,7 +31,7 @@ def hold_norms(
     with the nearest module around it that has some. The other layers do what the model asks of
     them.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, unifreeze
         >>> from flax import nnx
         >>> model = nnx.Dict(norm=nnx.BatchNorm(2, rngs=nnx.Rngs(0)))

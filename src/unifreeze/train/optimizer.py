@@ -45,7 +45,7 @@ def optimizer(
     groups, rates, stages and slices. Use it with `value_and_grad`, which skips the frozen
     gradients.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, optax, unifreeze
         >>> params = {"body": {"kernel": jnp.ones((4, 4))}, "head": {"kernel": jnp.ones((4, 2))}}
         >>> tx = unifreeze.optimizer(params, "train @head", optax.sgd(0.5))

@@ -44,7 +44,7 @@ def partition(params: Any, spec: SpecLike, *, backend: str | None = None) -> tup
     Use it for a loop of your own, which differentiates and optimizes the trainable half alone and
     calls `combine` inside the loss.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, unifreeze
         >>> params = {"body": {"kernel": jnp.ones((4, 4))}, "head": {"kernel": jnp.ones((4, 2))}}
         >>> trainable, frozen = unifreeze.partition(params, "train head.kernel[:, -1]")
@@ -80,7 +80,7 @@ def combine(trainable: Any, frozen: Any) -> Any:
 
     Use it inside the loss, and once more when training is over.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, unifreeze
         >>> trainable, frozen = unifreeze.partition({"w": jnp.ones(3)}, "train w[-1]")
         >>> print(unifreeze.combine({"w": trainable["w"] * 5}, frozen)["w"])
@@ -114,7 +114,7 @@ def stop_gradient(params: Params, spec: SpecLike, *, backend: str | None = None)
     slices `value_and_grad` saves more work: use it in place of this, since an array that is sliced
     here runs dense there.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, unifreeze
         >>> def loss(params):
         ...     return unifreeze.stop_gradient(params, "train w[-1]")["w"].sum()

@@ -23,7 +23,7 @@ def cast_frozen(
     trains, at any stage, stays as it is, and so do state, fixed leaves and collections beside
     `params`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, unifreeze
         >>> params = {"body": {"kernel": jnp.ones((4, 4))}, "head": {"kernel": jnp.ones((4, 2))}}
         >>> params = unifreeze.cast_frozen(params, "train @head")

@@ -16,7 +16,7 @@ def state_shardings(tx: Transform, params: Any, shardings: Any = None) -> Any:
     Use it for the `out_shardings` of `init` and of a step, or to restore a checkpoint. It follows
     slices and factored moments, and allocates nothing.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, optax, unifreeze
         >>> params = {"body": {"kernel": jnp.ones((4, 4))}, "head": {"kernel": jnp.ones((4, 2))}}
         >>> mesh = jax.make_mesh((1,), ("model",))

@@ -16,7 +16,7 @@ def apply_updates(params: Params, updates: Any) -> Params:
     Use it for a model that holds more than float arrays, or where frozen weights must stay exactly
     as they are. PRNG keys, non-arrays and leaves whose update is `None` pass through.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, unifreeze
         >>> params = {"w": jnp.array([-0.0, 1.0])}
         >>> print(unifreeze.apply_updates(params, {"w": jnp.array([0.0, 0.5])})["w"])

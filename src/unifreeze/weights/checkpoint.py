@@ -38,7 +38,7 @@ def save(
     fingerprint of everything else, which `restore` checks. If the write fails, a file that was at
     `path` stays as it was.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, tempfile, unifreeze
         >>> params = {"body": {"kernel": jnp.ones((4, 4))}, "head": {"kernel": jnp.ones((4, 2))}}
         >>> from safetensors.numpy import load_file
@@ -89,7 +89,7 @@ def restore(
     Use it to get a fine-tuned model back, in the same framework or in another. The frozen weights
     of `base` must be those that the file was saved with.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, tempfile, unifreeze
         >>> params = {"body": {"kernel": jnp.ones((4, 4))}, "head": {"kernel": jnp.ones((4, 2))}}
         >>> tuned = params | {"head": {"kernel": jnp.full((4, 2), 7.0)}}

@@ -36,7 +36,7 @@ def transfer(
     Use it to load pretrained weights, from a file or from another framework. Every array of the
     target must be filled or named in `reset`, or an error lists those that are not.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, unifreeze
         >>> params = {"body": {"kernel": jnp.ones((4, 4))}, "head": {"kernel": jnp.ones((4, 2))}}
         >>> pretrained = {"body.weight": jnp.zeros((4, 4)), "head.weight": jnp.zeros((1000, 4))}

@@ -31,7 +31,7 @@ def test_the_example_runs(function, own_registry):
 @each
 def test_the_sections_fit_the_signature(function):
     text, signature = inspect.getdoc(function), inspect.signature(function)
-    introduction, _, arguments = re.split(r"\n\n(?:Example|Args):\n", text)
+    introduction, _, arguments = re.split(r"\n\n(?:Examples|Args):\n", text)
     assert "\n\n" in introduction
     arguments, has_returns, _ = arguments.partition("\n\nReturns:\n")
     documented = re.findall(r"^    \**(\w+):", arguments, re.MULTILINE)

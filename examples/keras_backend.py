@@ -47,7 +47,8 @@ class Weights:
 
 def places(layer, keys=()):
     """Each variable with its keys and its layer. A shared one comes more than once."""
-    inner = getattr(layer, "layers", [])
+    held = getattr(layer, "layers", None) or keras.tree.flatten(list(vars(layer).values()))
+    inner = dict.fromkeys(x for x in held if isinstance(x, layers.Layer))
     for child in inner:
         yield from places(child, (*keys, child.name))
     of_children = {id(variable) for child in inner for variable in child.variables}
@@ -99,6 +100,7 @@ class Keras(unifreeze.Backend):
             kind, info[keys] = describe(layer, variable)
             # A layer that Keras has frozen still has parameters: the spec says what trains.
             is_state = variable.name.startswith("moving_") or info[keys].transient
+            is_state = is_state or isinstance(layer, layers.Normalization)
             is_state = is_state or (layer.trainable and not variable.trainable)
             entries.append(Entry(keys, value, kind, state=is_state))
             holders[id(variable)] = keys

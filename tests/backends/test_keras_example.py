@@ -107,6 +107,28 @@ def test_a_saved_file_is_restored_in_another_framework(width, tmp_path):
     np.testing.assert_allclose(twin(IMAGES), in_keras(tuned), rtol=1e-4, atol=1e-4)
 
 
+def test_layers_inside_a_custom_layer_keep_their_types():
+    class Block(layers.Layer):
+        def __init__(self):
+            super().__init__(name="block")
+            self.parts = [layers.Conv2DTranspose(2, 3, name="c")]
+
+        def call(self, x):
+            return self.parts[0](x)
+
+    weights = Weights.of(keras.Sequential([keras.Input(IMAGES.shape[1:]), Block()]))
+    twin = nnx.Dict(c=nnx.ConvTranspose(2, 2, (3, 3), padding="VALID", rngs=nnx.Rngs(0)))
+    loaded, _ = unifreeze.transfer(twin, weights)
+    np.testing.assert_allclose(in_keras(loaded), twin.c(IMAGES), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("trainable", [True, False])
+def test_statistics_never_count_as_parameters(trainable):
+    model = keras.Sequential([keras.Input((4,)), layers.Normalization(), layers.Dense(2)])
+    model.trainable = trainable
+    assert unifreeze.summary(Weights.of(model), "").trainable == 10
+
+
 def test_hold_norms_does_what_keras_does_with_a_frozen_layer():
     weights, jitted = network(), jax.jit(train)
     jitted(weights)  # A trace without marks, which must not be used again.

@@ -142,3 +142,32 @@ def test_functions_for_jax_say_so(call, form):
 def test_a_lazy_layer_is_refused():
     with pytest.raises(SpecError, match="Run the module once"):
         unifreeze.paths(nn.LazyLinear(3))
+
+
+def test_an_iterator_is_refused():
+    with pytest.raises(SpecError, match=r"dict\(module.named_parameters"):
+        unifreeze.paths(nn.Linear(2, 2).named_parameters())
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("role", ["@embedding", "@linear"])
+def test_each_place_of_a_tie_has_its_own_kind(order, role):
+    parts = {"emb": nn.Linear(2, 5, bias=False), "vocab": nn.Embedding(5, 2)}
+    parts["emb"].weight = parts["vocab"].weight
+    module = nn.ModuleDict(list(parts.items())[::order])
+    assert unifreeze.summary(module, f"train {role}").trainable == 10
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        nn.utils.parametrizations.weight_norm,
+        nn.utils.parametrizations.spectral_norm,
+        nn.utils.spectral_norm,
+    ],
+)
+def test_a_parametrised_weight_has_its_layers_kind(wrap):
+    module = nn.ModuleDict({"a": wrap(nn.Linear(2, 3)), "b": wrap(nn.Conv1d(2, 3, 3, bias=False))})
+    for role, layer in (("@linear", module.a), ("@conv", module.b)):
+        [group] = unifreeze.param_groups(module, f"train {role}", {})
+        assert set(group["params"]) == set(layer.parameters())

@@ -173,6 +173,59 @@ def test_gpt2s_square_conv1d_needs_no_layout():
     np.testing.assert_allclose(twin(x.numpy()), layer(x).detach(), atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    "make", [gpt2, lambda: nn.ModuleDict({"proj": transformers.pytorch_utils.Conv1D(4, 4)})]
+)
+def test_conv1d_layers_load_their_own_state_dict(make, tmp_path):
+    module = make()
+    state = module.state_dict()
+    unifreeze.save(tmp_path / "of_module", module, "")
+    unifreeze.save(tmp_path / "of_state", state, "")
+    for found in (
+        unifreeze.transfer(state, make())[0].state_dict(),
+        unifreeze.transfer(module, make().state_dict())[0],
+        unifreeze.restore(tmp_path / "of_module", make().state_dict()),
+        unifreeze.restore(tmp_path / "of_state", make()).state_dict(),
+    ):
+        torch.testing.assert_close(dict(found), dict(state), rtol=0, atol=0)
+    ported = unifreeze.port("train **.*proj.weight[:1]", module, state)
+    assert ":, " not in str(ported)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_conv1d_into_linear_layers_needs_a_word_for_the_square_one_too(order):
+    conv1d = transformers.pytorch_utils.Conv1D
+    modules = [
+        nn.ModuleDict({"c_fc": conv1d(8, 4), "c_proj": conv1d(4, 4)}),
+        nn.ModuleDict({"c_fc": nn.Linear(4, 8), "c_proj": nn.Linear(4, 4)}),
+    ]
+    source, target = modules[::order]
+    with pytest.raises(SpecError, match=r"other matrices are transposed.*\n.*c_proj"):
+        unifreeze.transfer(source.state_dict(), target, layouts={"c_fc": "transposed"})
+    for found, _ in (
+        unifreeze.transfer(source.state_dict(), target, layouts={"c_*": "transposed"}),
+        unifreeze.transfer(source, target),
+    ):
+        torch.testing.assert_close(found.c_proj(torch.eye(4)), source.c_proj(torch.eye(4)))
+
+
+def test_what_is_frozen_loses_its_gradient():
+    module = small()
+    sum(parameter.sum() for parameter in module.parameters()).backward()
+    unifreeze.param_groups(module, "train head", {"lr": 0.1})
+    assert module.stem.weight.grad is None and module.head.weight.grad is not None
+
+
+def test_groups_that_no_spec_can_say_are_not_passed_over():
+    module = small()
+    everything = {"params": list(module.parameters()), "lr": 0.1}
+    with pytest.raises(SpecError, match=r"'head\.bias' is in several groups"):
+        unifreeze.from_torch(module, [everything, {"params": [module.head.bias], "lr": 0.2}])
+    module.register_buffer("gain", torch.ones(2, requires_grad=True))
+    with pytest.warns(SpecWarning, match="trains 'gain'"):
+        unifreeze.from_torch(module, [everything, {"params": [module.gain], "lr": 0.1}])
+
+
 @pytest.mark.pretrained
 def test_a_pretrained_recipe_trains_alike_in_jax(capsys):
     import torch_to_jax

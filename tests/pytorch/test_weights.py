@@ -10,7 +10,7 @@ import zoo
 from flax import nnx
 
 import unifreeze
-from unifreeze import SpecError
+from unifreeze import MismatchError, SpecError, SpecWarning
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -129,3 +129,72 @@ def test_a_sparse_tensor_has_a_shape_but_is_not_moved():
     assert unifreeze.summary(tensors, "").trainable == 9
     with pytest.raises(SpecError, match="ordinary tensor"):
         unifreeze.transfer(tensors, {"a.weight": torch.eye(3)})
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_convolution_tied_to_a_transposed_one_stays_in_pytorch(order):
+    def make():
+        parts = {"enc": nn.Conv2d(4, 4, 3), "dec": nn.ConvTranspose2d(4, 4, 3)}
+        parts["dec"].weight = parts["enc"].weight
+        return nn.ModuleDict(list(parts.items())[::order])
+
+    module, rngs = make(), nnx.Rngs(0)
+    untied = nn.ModuleDict({"enc": nn.Conv2d(4, 4, 3), "dec": nn.ConvTranspose2d(4, 4, 3)})
+    for target in (make(), untied):
+        assert_same_tensors(unifreeze.transfer(module, target)[0].state_dict(), module.state_dict())
+    twin = nnx.Dict(
+        enc=nnx.Conv(4, 4, (3, 3), rngs=rngs), dec=nnx.ConvTranspose(4, 4, (3, 3), rngs=rngs)
+    )
+    for pair in ((module, twin), (twin, module)):
+        with pytest.raises(MismatchError, match="tied between layers"):
+            unifreeze.transfer(*pair)
+
+
+def test_buffers_named_like_a_random_stream_are_moved():
+    def make(count):
+        module = nn.Linear(2, 2)
+        module.register_buffer("count", torch.tensor(count))
+        module.register_buffer("key", torch.ones(2))
+        return module
+
+    assert unifreeze.transfer(make(7), make(0))[0].count == 7
+
+
+def test_a_meta_base_that_the_file_cannot_fill_is_refused(tmp_path):
+    module = nn.Linear(2, 3)
+    module.register_buffer("positions", torch.arange(3.0), persistent=False)
+    unifreeze.save(tmp_path / "all", module, "")
+    with pytest.raises(MismatchError, match=r"only their shapes.*\n.*positions"):
+        unifreeze.restore(tmp_path / "all", module.to("meta"))
+
+
+def test_state_outside_parameters_and_buffers_gets_a_warning():
+    class Scaled(nn.Linear):
+        def get_extra_state(self):
+            return {"scale": 2}
+
+    with pytest.warns(SpecWarning, match="'_extra_state' outside its parameters"):
+        unifreeze.transfer(Scaled(2, 2), Scaled(2, 2))
+
+
+@pytest.mark.parametrize(
+    "bind",
+    [
+        lambda module: setattr(module, "call", lambda x: module[0](x)),
+        lambda module: setattr(module, "forward", torch.compile(module.forward, backend="eager")),
+        lambda module: module.register_forward_hook(lambda _, x, y: module[0](y)),
+    ],
+)
+def test_a_function_that_still_runs_the_old_module_gets_a_warning(bind):
+    source, target = (nn.Sequential(nn.Linear(2, 2)) for _ in range(2))
+    bind(target)
+    with pytest.warns(SpecWarning, match="still runs the layers of the old one"):
+        target.load_state_dict(unifreeze.transfer(source, target)[0].state_dict())
+    assert_same_tensors(target.state_dict(), source.state_dict())
+
+
+@pytest.mark.filterwarnings("error::unifreeze.SpecWarning")
+def test_a_compiled_module_runs_its_new_weights():
+    source, x = nn.Sequential(nn.Linear(2, 2)), torch.ones(2)
+    target = torch.compile(nn.Sequential(nn.Linear(2, 2)), backend="eager")
+    assert torch.equal(unifreeze.transfer(source, target)[0](x), source(x))

@@ -12,7 +12,7 @@ from unifreeze.backends.protocol import Backend, Keys
 from unifreeze.backends.registry import PYTREE, all_backends, statistic_finder
 from unifreeze.backends.walk import Visit, Walk
 from unifreeze.errors import SpecError, warn
-from unifreeze.view.leaf import EntryInfo, Leaf, LeafType, Order
+from unifreeze.view.leaf import EntryInfo, Leaf, LeafType, Order, Use
 from unifreeze.view.paths import Path, dotted, split_keys
 from unifreeze.view.view import View
 
@@ -63,6 +63,10 @@ def describe(walk: Walk, plain_backend: Backend | None) -> View:
             collection=collection,
             home=home,
             aliases=addresses.aliases(visit.keys),
+            other_uses=tuple(
+                Use(addresses.of(x.keys)[0], x.kind, walk.info.get(x.keys, _NO_INFO).axes)
+                for x in walk.tied_entries.get(visit.keys, ())
+            ),
             bare_is_first=backend.bare_is_first,
         )
         leaves.append(leaf)
@@ -70,7 +74,7 @@ def describe(walk: Walk, plain_backend: Backend | None) -> View:
 
 
 def _order(info: EntryInfo, backend: Backend) -> Order | None:
-    if not info.axes or info.transposed:
+    if not info.axes or (info.transposed and backend.layout):
         return backend.layout
     return "out_in" if info.axes[0] == "out" else "in_out"
 

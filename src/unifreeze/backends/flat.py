@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -55,6 +55,10 @@ class FlatModel:
 
 def flatten(tree: Any, backend: str | None = None) -> FlatModel:
     """`backend` names the framework of plain dicts, in place of a guess from their keys."""
+    if isinstance(tree, Iterator):
+        raise SpecError(
+            "an iterator is no model. Pass the module itself, or dict(module.named_parameters())."
+        )
     walk = Walk()
     plain_backend = None if backend is None else backend_named(backend)
     values, treedef = jax.tree.flatten(tree, is_leaf=walk.active.claims)

@@ -66,6 +66,10 @@ def weight_layouts(outline: Outline) -> list[WeightLayout]:
     for i, leaf in enumerate(view.leaves):
         node, backend = view.node(i), backend_named(leaf.backend)
         category = _category(node, outline) if node.leaf == i else "plain"
+        if len({leaf.info.axes, *(use.axes for use in leaf.other_uses)} - {()}) > 1:
+            # A convolution that is tied to a transposed one has no one order.
+            found.append(WeightLayout(family_of(backend), node.own, "matrix", None))
+            continue
         if category in ("plain", "table") or node.parent is None:
             order = "out_in" if category == "table" else None
             found.append(WeightLayout(family_of(backend), node.own, category, order))
@@ -108,7 +112,8 @@ def _category(node: Node, outline: Outline) -> Category:
         return "plain"
     if node.name == "bias" or (node.own in BIAS_NAMES and node.own != "b"):
         return "plain"
-    if node.own in ("kernel", "w") or (leaf.info.axes and kind != "embedding"):
+    is_usual_table = kind == "embedding" and leaf.order == "out_in"
+    if node.own in ("kernel", "w") or (leaf.info.axes and not is_usual_table):
         return "matrix"
     if kind == "norm":
         return "plain"
@@ -192,7 +197,8 @@ def arrangements(
         arrangement(a, ranks[0], stacked, layers[0]),
         arrangement(b, ranks[1], stacked, layers[1]),
     )
-    same_order = (a.order == b.order or None in (a.order, b.order)) and not (a.axes and b.axes)
+    same_order = a.order == b.order or None in (a.order, b.order) or is_layer_and_dict(a, b)
+    same_order = same_order and not (a.axes and b.axes)
     if (a.family, layers[0]) == (b.family, layers[1]) and (same_order or found[0] == found[1]):
         return as_they_are
     side = int(ranks[1] < ranks[0])
@@ -202,6 +208,16 @@ def arrangements(
     # One name that is foreign to a side means one author, and so one order.
     copied = a.name == b.name and not (_is_native(a) and _is_native(b))
     return as_they_are if (copied and not declared) or None in (a.order, b.order) else found
+
+
+def is_layer_and_dict(a: WeightLayout, b: WeightLayout) -> bool:
+    """Whether they are matrices of one framework, and only one has a layer to say its order.
+
+    The other is then taken to be stored alike, as it is when a module loads its own file.
+    """
+    # No name makes a layer `linear`, and that is all that a saved file keeps of its type.
+    first, second = (x.typed or x.layer == "linear" for x in (a, b))
+    return a.family == b.family and a.category == b.category == "matrix" and first != second
 
 
 def with_merged_heads(shape: Shape) -> list[Shape]:
@@ -232,7 +248,10 @@ def _check_certain(
     for layout, other in ((a, b), (b, a)):
         ours, theirs = backend_of_family(layout.family), backend_of_family(other.family)
         if layout.order is None and other.order is not None:
-            raise Doubt(f"its backend does not say how it stores a matrix. Say {_EITHER}")
+            raise Doubt(
+                "its backend does not say how it stores a matrix, or it is tied between layers "
+                f"that read it differently. Untie those, or say {_EITHER}"
+            )
         if layout.order != other.order and not _is_native(layout):
             raise Doubt(
                 f"{layout.name!r} is not how {layout.family} names a weight, so its order is "

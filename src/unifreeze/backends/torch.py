@@ -3,9 +3,12 @@
 Nothing here imports torch before the user has.
 """
 
+import contextlib
 import copy
 import functools
 import importlib
+import inspect
+import re
 from collections.abc import Collection, Hashable, Mapping
 from typing import Any
 
@@ -13,7 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from unifreeze.backends.protocol import SETTLED, Backend, Contents, Entry, ForeignArray, Keys
-from unifreeze.errors import SpecError
+from unifreeze.errors import SpecError, warn
+from unifreeze.text import quoted
 from unifreeze.view.leaf import Axis, EntryInfo, Kind, Statistic
 
 _CONVOLUTIONS = (
@@ -27,6 +31,10 @@ _CONVOLUTIONS = (
 _NORMS = (
     *("BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "SyncBatchNorm", "GroupNorm", "LayerNorm"),
     *("InstanceNorm1d", "InstanceNorm2d", "InstanceNorm3d", "RMSNorm"),
+)
+# What weight norm, spectral norm, pruning and other parametrisations compute a weight from.
+_ORIGINAL = re.compile(
+    r"(?:^|\.)(?:parametrizations\.(?:weight|bias)\.original\d*|(?:weight|bias)_(?:orig|g|v))$"
 )
 
 
@@ -150,9 +158,11 @@ def _read_module(module: Any) -> Contents:
                 transient=name not in stored and id(tensor) not in stored_objects
             )
             continue
+        if original := _ORIGINAL.search(name):
+            layer = name[: original.start()]
         kind, weight = _layer(layers.get(layer))
         is_attention = isinstance(layers.get(layer), _torch().nn.MultiheadAttention)
-        is_typed = own in ("weight", "bias") or (is_attention and "proj_" in own)
+        is_typed = original or own in ("weight", "bias") or (is_attention and "proj_" in own)
         entries.append(Entry(keys, tensor, kind if is_typed else None))
         info[keys] = weight if own == "weight" else EntryInfo()
     return Contents(entries, functools.partial(_rebuild, module, tensors), info=info)
@@ -200,4 +210,38 @@ def _rebuild(module: Any, tensors: Mapping[str, Any], values: list[Any]) -> Any:
         for name, tensor in _named_tensors(new).items():
             if tensor is not by_name[name]:  # A scripted module copies itself in its own way.
                 tensor.copy_(by_name[name])
+    _warn_of_what_stays(module, tensors, new)
     return new
+
+
+def _warn_of_what_stays(module: Any, tensors: Mapping[str, Any], new: Any) -> None:
+    """Warn of each way in which the copy `new` still computes with what `module` had."""
+    old = set(map(id, (*module.modules(), *tensors.values())))
+    stored = module.state_dict(keep_vars=True).items()
+    if others := [k for k, x in stored if k not in tensors and id(x) not in old and x is not None]:
+        warn(
+            f"the module stores {quoted(others)} outside its parameters and buffers, as quantised "
+            "layers and get_extra_state do. That is not moved or compared, and stays as it was."
+        )
+    bound = [
+        f"{place}.{name}".lstrip(".")
+        for place, layer in new.named_modules()
+        for name, value in vars(layer).items()
+        if not old.isdisjoint(map(id, _captured(value)))
+    ]
+    if bound:
+        warn(
+            f"{quoted(bound)} of the new module still runs the layers of the old one, since "
+            "functions are not copied. Keep yours: module.load_state_dict(new.state_dict())."
+        )
+
+
+def _captured(value: Any) -> list[Any]:
+    """What a function, or each one in a dict of hooks, keeps from where it was made."""
+    candidates, held = value.values() if isinstance(value, dict) else [value], []
+    for function in filter(inspect.isfunction, candidates):
+        for cell in function.__closure__ or ():
+            with contextlib.suppress(ValueError):  # A variable that was never given a value.
+                held.append(cell.cell_contents)
+        held.append(inspect.unwrap(function))
+    return [x.__self__ if inspect.ismethod(x) else x for x in held]

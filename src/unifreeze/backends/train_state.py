@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from unifreeze.backends.protocol import read_children
 from unifreeze.view.leaf import Leaf, LeafType, is_key
+from unifreeze.view.view import View
 
 _OF_THE_RUN = frozenset(
     {"step", "opt_state", "dynamic_scale", "rngs"}
@@ -46,7 +47,7 @@ def open_train_state(tree: Any) -> tuple[Any, Callable[[Any], Any]]:
     return model, put_back
 
 
-def is_transient(leaf: Leaf, index: Mapping[tuple[str, ...], int]) -> bool:
+def is_transient(leaf: Leaf, view: View) -> bool:
     """Whether it belongs to a run and not to the model: random state, a cache, a step count."""
     collection = leaf.address[leaf.collection - 1] if leaf.collection else None
     if leaf.info.transient or collection in _OF_THE_RUN or is_key(leaf):
@@ -54,6 +55,6 @@ def is_transient(leaf: Leaf, index: Mapping[tuple[str, ...], int]) -> bool:
     if leaf.type is LeafType.PARAMETER or leaf.dtype is None or not leaf.address:
         return False
     *layer, name = leaf.address
-    if name == "count" and (*layer, "key") in index:  # An NNX stream.
-        return True
+    if name == "count" and (key := view.index.get((*layer, "key"))) is not None:
+        return is_key(view.leaves[key]) or view.leaves[key].dtype == jnp.uint32  # An NNX stream.
     return leaf.dtype == jnp.uint32 and leaf.shape[-1:] == (2,) and bool(_KEY_NAME.search(name))

@@ -72,6 +72,8 @@ class Walk:
 
     leaves: list[Visit] = field(default_factory=list)
     ties: dict[Keys, Keys] = field(default_factory=dict)
+    tied_entries: dict[Keys, list[Visit]] = field(default_factory=dict)
+    """For a leaf that several entries hold, the entries after the first."""
     info: dict[Keys, EntryInfo] = field(default_factory=dict)
     anchors: dict[Hashable, Keys] = field(default_factory=dict)
     homes: dict[Keys, Hashable] = field(default_factory=dict)
@@ -109,6 +111,7 @@ class Walk:
             first = self._identities.setdefault(place.value.identity, len(self.leaves))
             if first < len(self.leaves):
                 self.ties[place.keys] = self.leaves[first].keys
+                self.tied_entries.setdefault(self.leaves[first].keys, []).append(place)
                 return first
         self.leaves.append(place)
         return None

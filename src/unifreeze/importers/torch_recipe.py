@@ -1,6 +1,6 @@
 """A spec as PyTorch's `requires_grad` flags and parameter groups, and the way back."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -64,6 +64,8 @@ def param_groups(module: Any, spec: SpecLike, settings: Mapping[str, Any]) -> li
         warn(f"nothing trains under the spec {str(plan.rules)!r}")
     for i, parameter in parameters.items():
         parameter.requires_grad_(plan.trained[i] is not None)
+        if not parameter.requires_grad:
+            parameter.grad = None  # No optimizer would clear it, and clipping would count it.
     return groups
 
 
@@ -210,6 +212,20 @@ def _merged(
         if len(strangers) == len(given):
             raise SpecError(f"{problem}. Pass the very module that it was made for, and no copy.")
         warn(f"{problem}, so the spec leaves them out.")
+    held = Counter(
+        i
+        for group in groups
+        for i in {positions.get(id(x)) for x in group["params"]}
+        if i is not None
+    )
+    if twice := [flat.view.path(i) for i, count in held.items() if count > 1]:
+        raise SpecError(f"{quoted(twice)} is in several groups. Keep each parameter in one.")
+    if buffers := [
+        flat.view.path(i)
+        for i in held
+        if i not in flagged and flat.values[i].original.requires_grad
+    ]:
+        warn(f"the optimizer trains {quoted(buffers)}, but under a spec a buffer never trains.")
     merged: dict[str, tuple[Settings, dict[int, float | None]]] = {}
     for group in groups:
         options = {key: value for key, value in sorted(group.items()) if key not in _NOT_SETTINGS}

@@ -27,8 +27,9 @@ class Kinds:
         leaf = self._view.leaf(node)
         if leaf.type in (LeafType.STATE, LeafType.SETTING) or node.parent is None:
             return None
-        if leaf.kind is not None and node is self._view.find(leaf.address):
-            return leaf.kind
+        for use in (leaf, *leaf.other_uses):
+            if use.kind is not None and node is self._view.find(use.address):
+                return use.kind
         if node.own in WEIGHT_NAMES or node.own in BIAS_NAMES or _is_weight_norm(node):
             return self._guessed(node.parent)
         if node.own.endswith(("proj_weight", "proj_bias")):

@@ -78,6 +78,14 @@ class Statistic(NamedTuple):
         return f"running_{self.of}"
 
 
+class Use(NamedTuple):
+    """How the layer at another address of a tied parameter reads it."""
+
+    address: Path
+    kind: Kind | None
+    axes: tuple[Axis, ...]
+
+
 class Leaf(NamedTuple):
     address: Path
     """The path in the model's own names. It identifies the leaf across trees of one model."""
@@ -102,6 +110,8 @@ class Leaf(NamedTuple):
     """For state, the address that it would have if it were stored in its layer."""
     aliases: tuple[Path, ...]
     """The other addresses of a tied parameter."""
+    other_uses: tuple[Use, ...]
+    """For those of them that the backend has described."""
     bare_is_first: bool
     """Whether its framework names repeats `x`, `x_1`, `x_2`."""
 

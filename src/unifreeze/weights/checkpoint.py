@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from unifreeze.backends.flat import Params
+from unifreeze.backends.protocol import ForeignArray
 from unifreeze.errors import MismatchError, SpecError, warn
 from unifreeze.planning.plan import SpecLike, bind
 from unifreeze.regions.intervals import Layer
@@ -152,6 +153,12 @@ def restore(
 
     changed = {x.target.part for x in conversions if records[x.source.part].saved is not None}
     conversions = [x for x in conversions if x.target.part in changed]
+    foreign = (j for j, value in enumerate(model.values) if isinstance(value, ForeignArray))
+    if blank := [str(model.parts[j]) for j in foreign if not (j in changed or model.has_value(j))]:
+        raise MismatchError(
+            f"{file} does not hold these, and the base has only their shapes. Pass an initialised "
+            f"base:\n{listed(blank)}"
+        )
     _warn_of_rounding(records, model, conversions)
     copies = {
         j: jax.device_put(value, may_alias=False)

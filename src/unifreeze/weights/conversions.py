@@ -6,7 +6,14 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from unifreeze.backends.layouts import Arrangement, Doubt, Shape, arrangements, with_merged_heads
+from unifreeze.backends.layouts import (
+    Arrangement,
+    Doubt,
+    Shape,
+    arrangements,
+    is_layer_and_dict,
+    with_merged_heads,
+)
 from unifreeze.weights.align import ArrayOrLayer, Pair
 from unifreeze.weights.model import ModelArray
 
@@ -58,9 +65,12 @@ def find_conversions(
     `growing` is `None` where the user has no `grow` or `reset` to turn to.
     """
     conversions, problems = [], {}
+    are_alike = "transposed" not in layouts.values()
     for pair in pairs:
         j = pair.target.part
         try:
+            if not are_alike and j not in layouts:
+                _check_square(source[pair.source.part], target[j])
             grow = None if growing is None else j in growing
             conversions.append(_conversion(pair, source, target, layouts.get(j), grow))
         except Doubt as doubt:
@@ -69,6 +79,13 @@ def find_conversions(
         except _Misfit as misfit:
             problems.setdefault(str(misfit), []).append(str(target[j]))
     return conversions, problems
+
+
+def _check_square(a: ModelArray, b: ModelArray) -> None:
+    """Where other matrices are transposed, a square one that may be like them needs a word too."""
+    may_differ = a.layout.order != b.layout.order or any(x.layout.may_be_reversed for x in (a, b))
+    if is_layer_and_dict(a.layout, b.layout) and may_differ and a.shape == a.shape[::-1]:
+        raise Doubt("other matrices are transposed. Say 'same' or 'transposed'")
 
 
 class _Misfit(Exception):

@@ -93,7 +93,7 @@ class Model:
             i
             for i, leaf in enumerate(flat.view.leaves)
             if leaf.dtype is not None
-            and (leaf.type is not LeafType.SETTING or is_transient(leaf, flat.view.index))
+            and (leaf.type is not LeafType.SETTING or is_transient(leaf, flat.view))
         ]
         if not self.leaves:
             raise SpecError(f"the {what} holds no arrays: {repr(tree)[:80]}")
@@ -165,7 +165,7 @@ def _layer_of(path: Path, statistic: Statistic | None) -> Path:
 
 
 def _purpose(leaf: Leaf, view: View) -> Purpose:
-    if is_transient(leaf, view.index):
+    if is_transient(leaf, view):
         return "transient"
     if leaf.can_train:
         return "parameter" if leaf.type is LeafType.PARAMETER else "extra"

@@ -57,10 +57,14 @@ def test_the_text_of_a_dict_goes_with_other_statements():
     assert unifreeze.summary(model(), longer).trainable == 4
 
 
+def test_the_text_of_a_dict_undoes_earlier_rules():
+    spec = Spec(["freeze head", str(Spec({"enc": "frozen"}))])
+    assert spec == Spec("freeze head; train **; freeze enc") == Spec(str(spec))
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('train head; {"enc": "frozen"}', "no rule can precede"),
         ('{"enc": "frozen", "enc": "train"}', "two different labels"),
         ("{'enc': 'frozen'}", "written as JSON"),
         ('{"enc": {"w": "frozen"}}', "maps selectors to labels"),
@@ -167,6 +171,36 @@ def test_a_folder_with_a_shard_missing(first, lost, tmp_path):
     (tmp_path / names[lost]).unlink()
     with pytest.raises(CheckpointError, match="only part of a checkpoint"):
         unifreeze.transfer(tmp_path, {"enc": model()["enc"]})
+
+
+@pytest.mark.parametrize("name", ["model-{}-of-10.safetensors", "model_{:05}_of_00010.safetensors"])
+def test_shards_are_counted_however_they_are_spelt(name, tmp_path):
+    whole = {f"l{i}.bias": np.ones(2, "f") for i in range(1, 11)}
+    for i, (key, array) in enumerate(whole.items(), 1):
+        save_file({key: array}, tmp_path / name.format(i))
+    assert len(unifreeze.transfer(tmp_path, whole)[1].copied) == 10
+    (tmp_path / name.format(7)).unlink()
+    with pytest.raises(CheckpointError, match="lacks shard 7 of 10"):
+        unifreeze.transfer(tmp_path, whole)
+
+
+def test_save_hides_no_shards(tmp_path):
+    write_shards(tmp_path)
+    with pytest.raises(CheckpointError, match="would hide the shards"):
+        unifreeze.save(tmp_path / "model.safetensors", model(2.0), "train head")
+
+
+def test_a_saved_file_is_no_whole_model_by_way_of_its_folder(tmp_path):
+    unifreeze.save(tmp_path / "model.safetensors", model(2.0), "train head")
+    with pytest.raises(SpecError, match="restore"):
+        unifreeze.transfer(tmp_path, model(), reset="enc")
+
+
+@pytest.mark.parametrize("folder", [".unifreeze-runs", ".unifreeze-draft-of-my-own"])
+def test_save_removes_no_folder_of_the_users(folder, tmp_path):
+    unifreeze.save(tmp_path / folder / "first", model(), "train head")
+    unifreeze.save(tmp_path / "second", model(), "train head")
+    assert os.listdir(tmp_path / folder) == ["first"]
 
 
 @pytest.mark.parametrize("indexed", [True, False])

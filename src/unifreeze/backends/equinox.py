@@ -30,6 +30,9 @@ _STATISTICS = (
     Statistic(("batch_counter",), "mean", usable=False, constant=SETTLED),
     # The usual names in a norm of one's own.
     *(Statistic((prefix + of,), of) for prefix in ("", "running_") for of in ("mean", "var")),
+    Statistic(("moving_mean",), "mean"),
+    Statistic(("moving_variance",), "var"),
+    Statistic(("num_batches_tracked",), "mean", usable=False, constant=SETTLED),
 )
 
 

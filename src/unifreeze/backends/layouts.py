@@ -9,7 +9,7 @@ import re
 from typing import Literal, NamedTuple
 
 from unifreeze.backends.registry import all_backends, backend_named, backend_of_family, family_of
-from unifreeze.view.leaf import BIAS_NAMES, WEIGHT_NAMES, Axis, Leaf, Order
+from unifreeze.view.leaf import BIAS_NAMES, WEIGHT_NAMES, Axis, EntryInfo, Leaf, Order
 from unifreeze.view.node import Node
 from unifreeze.view.outline import Outline
 
@@ -81,6 +81,9 @@ def weight_layouts(outline: Outline) -> list[WeightLayout]:
         backend, typed = proven or backend, leaf.kind is not None
         if backend.reversed_layers and not typed and _is_reversed(leaf, shapes.get("bias")):
             with_reversed.add(family_of(backend))
+        if leaf.kind == "embedding" and leaf.order == "out_in":
+            # Tables with several axes of layers cross as those of dicts do, which have no type.
+            leaf = leaf._replace(order=backend.layout, info=EntryInfo())
         layout = WeightLayout(
             family_of(backend),
             node.own,
@@ -201,6 +204,8 @@ def arrangements(
     same_order = same_order and not (a.axes and b.axes)
     if (a.family, layers[0]) == (b.family, layers[1]) and (same_order or found[0] == found[1]):
         return as_they_are
+    if declared is None and _can_only_be_alike(a, b, shapes, layers[0], stacked):
+        return as_they_are
     side = int(ranks[1] < ranks[0])
     square = len({shapes[side][axis] for axis in found[side].axes[-2:]}) == 1
     if square and declared is None:
@@ -240,6 +245,21 @@ def _layers(
     layer = declared or next(iter(known or sorted(map(str, named))), None)
     first, second = (x.layer if seen(x) and layer != "conv" else layer for x in (a, b))
     return first, second
+
+
+def _can_only_be_alike(
+    a: WeightLayout, b: WeightLayout, shapes: tuple[Shape, Shape], layer: str | None, stacked: int
+) -> bool:
+    """Whether a transposed convolution's dict must be of the other side's framework after all.
+
+    Two that share names swap its channels. So its shape is the same in both only if the first of
+    those axes is a multiple of the second, by the number of groups.
+    """
+    names = {backend_of_family(x.family).weight_name for x in (a, b)}
+    is_open = layer in CONVOLUTIONS[1:] and len(names) == 1 and (a.guessed or b.guessed)
+    if not (is_open and a.family != b.family and a.order == b.order == "out_in"):
+        return False
+    return shapes[0] == shapes[1] and shapes[0][stacked] % max(shapes[0][stacked + 1], 1) != 0
 
 
 def _check_certain(

@@ -155,7 +155,8 @@ def _layer(layer: Any) -> tuple[Kind | None, EntryInfo]:
         return None, EntryInfo()
     if isinstance(layer, nnx.Linear):
         return "linear", EntryInfo(("in", "out"))
-    if isinstance(layer, nnx.LinearGeneral) and not layer.batch_axis:
+    # A subclass with an `__init__` of its own may lack the settings of its base.
+    if isinstance(layer, nnx.LinearGeneral) and not getattr(layer, "batch_axis", True):
         return "linear", EntryInfo(
             ("in",) * len(layer.in_features) + ("out",) * len(layer.out_features)
         )
@@ -163,9 +164,10 @@ def _layer(layer: Any) -> tuple[Kind | None, EntryInfo]:
         return "linear", EntryInfo()
     if isinstance(layer, (nnx.Conv, nnx.ConvTranspose)):
         transposed = isinstance(layer, nnx.ConvTranspose)
-        flipped = transposed and layer.transpose_kernel
+        flipped = transposed and getattr(layer, "transpose_kernel", False)
         axes = NNX.transposed_axes["conv_transpose_kernel" if flipped else "conv_transpose"]
-        return "conv", EntryInfo(axes[:1] * np.size(layer.kernel_size) + axes[1:], transposed)
+        windows = np.size(getattr(layer, "kernel_size", ()))
+        return "conv", EntryInfo(axes[:1] * windows + axes[1:] if windows else (), transposed)
     if isinstance(layer, nnx.Embed):
         return "embedding", EntryInfo(("out", "in"))
     types = (nnx.BatchNorm, nnx.LayerNorm, nnx.RMSNorm, nnx.GroupNorm, nnx.InstanceNorm)

@@ -1,4 +1,4 @@
-"""What a backend is. The built-in ones have nothing that is not here."""
+"""What a backend is. The built-in ones have no hook that is not here."""
 
 import contextlib
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence

@@ -41,7 +41,7 @@ def spec(argument: str) -> Rules:
 
 def _has_rules(text: str) -> bool:
     with contextlib.suppress(SpecError):
-        return len(text.split()) > 1 and bool(parse(text).rules)
+        return (len(text.split()) > 1 or text.startswith("{")) and bool(parse(text).rules)
     return False
 
 

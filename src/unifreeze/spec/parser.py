@@ -49,9 +49,11 @@ def parse_text(text: str) -> tuple[tuple[Statement, ...], int]:
             continue
         start = scanner.at
         if scanner.next == "{":
-            if any(isinstance(statement, Rule) for statement in statements):
-                raise scanner.error("a dict labels everything, so no rule can precede it", start)
-            statements += (entries := _dict(scanner))
+            rules = _dict(scanner)
+            # After other rules its entries are rules like any, and its `**` undoes those.
+            if not any(isinstance(statement, Rule) for statement in statements):
+                entries = rules
+            statements += rules
         else:
             statements.append(_statement(scanner))
         if isinstance(statement := statements[-1], Definition):

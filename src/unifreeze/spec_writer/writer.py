@@ -309,7 +309,8 @@ def _spelt_out(view: View, wanted: Wanted) -> list[Rule]:
     for node in view.parameters(view.root):
         assert node.leaf is not None
         path = tuple(Name(name, exact=True) for name in node.path)
-        rules.append(_FROZEN.rule([path or (Deep(),)]))
+        if sum(region.size for region in wanted[node.leaf].values()) < view.leaf(node).size:
+            rules.append(_FROZEN.rule([path or (Deep(),)]))
         for options, region in wanted[node.leaf].items():
             cuts = [()] if region.whole else [_after(node, index) for index in _slices(region)]
             rules.append(options.rule([_unhidden((*path, *cut)) or (Deep(),) for cut in cuts]))

@@ -105,10 +105,10 @@ class _Layers:
                 self._under[path[:depth]].append(i)
 
     def has_parameters(self, keys: Keys) -> bool:
-        return split_keys(keys) in self._under
+        return split_keys(tuple(map(str, keys))) in self._under
 
     def held(self, keys: Keys) -> bool | np.ndarray:
-        path = split_keys(keys)
+        path = split_keys(tuple(map(str, keys)))
         around = next(path[:n] for n in range(len(path), -1, -1) if path[:n] in self._under)
         leaves = self._under[around]
         if around == path:

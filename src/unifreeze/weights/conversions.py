@@ -109,6 +109,8 @@ def _conversion(
     stacked = whole and 0 in (a.stack, b.stack) and min(map(len, shapes)) > 2
     stacked = stacked and (shapes[0][0] == shapes[1][0] or (a.stack == b.stack and grow is True))
     arranged = arrangements((a.layout, b.layout), shapes, int(stacked), declared)
+    if _is_stacked_in_the_middle(a, b, shapes) and declared is None:
+        arranged = Arrangement((2, 1, 0)), Arrangement((0, 1, 2))
     have, want = (
         tuple(shape[i] for i in x.axes) for shape, x in zip(shapes, arranged, strict=True)
     )
@@ -137,6 +139,15 @@ def _conversion(
         )
     advice = "grow= or reset=" if smaller else "reset="
     raise _Misfit(problem if grow is None else f"{problem}. Name it in {advice}")
+
+
+def _is_stacked_in_the_middle(a: ModelArray, b: ModelArray, shapes: tuple[Shape, Shape]) -> bool:
+    """Whether they are linear layers that fit only as (out, layers, in) and (in, layers, out)."""
+    if not any(x.layout.layer == "linear" and len(x.layout.axes) == 2 for x in (a, b)):
+        return False
+    ours, theirs = shapes
+    is_turned = {a.layout.order, b.layout.order} == {"in_out", "out_in"} and ours == theirs[::-1]
+    return is_turned and len(ours) == 3 and len(set(ours)) > 1 and 1 not in ours
 
 
 def _is_float(part: ModelArray) -> bool:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ FORMAT_KEY = "unifreeze.format"
 SPEC_KEY = "unifreeze.spec"
 
 _FORMATS = "safetensors (a file, an index of shards or their folder), Orbax, Flax msgpack and .npz"
-_SHARD = re.compile(r"(.*)-([0-9]{1,6})-of-([0-9]{1,6})(\..+)")
+_SHARD = re.compile(r"(.*)[-_]([0-9]{1,6})[-_]of[-_]([0-9]{1,6})(\..+)")
 _BY_SUFFIX = {
     ".safetensors": formats.list_safetensors,
     ".json": formats.list_index,
@@ -40,10 +40,25 @@ def saved_spec(path: str | os.PathLike[str]) -> str | None:
     """The spec of a file that `save` wrote, or `None` for any other checkpoint."""
     path = Path(path)
     with reading(path, "it"):
+        if path.is_dir() and len(files := list(path.glob("*.safetensors"))) == 1:
+            [path] = files
         if path.is_dir() or _reader(path) is not formats.list_safetensors:
             return None
     metadata = formats.open_safetensors(path)[1]
     return metadata.get(SPEC_KEY, "") if FORMAT_KEY in metadata else None
+
+
+def has_shards(file: Path) -> bool:
+    """Whether its folder holds a checkpoint of this name in shards."""
+    names = (other.name for other in file.parent.glob("*"))
+    return any(
+        name == f"{file.name}.index.json" or _whole_name(name) == file.name for name in names
+    )
+
+
+def _whole_name(name: str) -> str | None:
+    """`model.safetensors` for `model-00001-of-00002.safetensors`."""
+    return shard[1] + shard[4] if (shard := _SHARD.fullmatch(name)) else None
 
 
 def _reader(file: Path) -> Callable[[Path], Listing]:
@@ -102,21 +117,17 @@ def _list_folder(folder: Path) -> Listing:
 
 def _without_an_index(files: list[Path]) -> list[Path]:
     """The files that make up the checkpoint. Numbered shards must all be there."""
-    names, kept = {file.name for file in files}, []
-    for file in files:
-        if shard := _SHARD.fullmatch(file.name):
-            before, digits, total, after = shard.groups()
-            if before + after in names:
-                continue
-            numbers = (f"{n:0{len(digits)}}" for n in range(int(total) + 1))
-            zeroth, *others = (f"{before}-{number}-of-{total}{after}" for number in numbers)
-            needed = others[:-1] if zeroth in names else others
-            if missing := [name for name in needed if name not in names]:
-                raise CheckpointError(
-                    f"{file.parent} holds only part of a checkpoint: it has {file.name}, but no "
-                    f"{missing[0]}. Download the other shards, or name one file to read it alone."
-                )
-        kept.append(file)
+    names = {file.name for file in files}
+    kept = [file for file in files if _whole_name(file.name) not in names]
+    numbers: dict[tuple[str, int], set[int]] = defaultdict(set)
+    for shard in filter(None, (_SHARD.fullmatch(file.name) for file in kept)):
+        numbers[shard[1], int(shard[3])].add(int(shard[2]))
+    for (name, total), found in numbers.items():
+        if missing := set(range(total) if 0 in found else range(1, total + 1)) - found:
+            raise CheckpointError(
+                f"{files[0].parent} holds only part of a checkpoint: it lacks shard {min(missing)} "
+                f"of {total} of {name!r}. Download the others, or name one file to read it alone."
+            )
     return kept
 
 

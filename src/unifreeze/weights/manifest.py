@@ -194,7 +194,7 @@ def _decode(record: dict[str, Any]) -> SavedArray:
     statistic = (
         statistic_finder(backend_of_family(family))(fields["path"]) if fields["statistic"] else None
     )
-    if fields["statistic"] and statistic is None:
+    if fields["statistic"] and statistic is None and not _built_in(family):
         raise CheckpointError(
             f"the file has the statistic '{dotted(fields['path'])}' of the backend {family!r}. "
             "Register that backend first."

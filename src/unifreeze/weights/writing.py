@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 
 from unifreeze.errors import CheckpointError, import_extra
-from unifreeze.weights.files import saved_spec
+from unifreeze.weights.files import has_shards, saved_spec
 
-_DRAFTS = ".unifreeze-"
+_DRAFTS = ".unifreeze-draft-"
 # `Path` makes `gs:/bucket` of `gs://bucket`. A single letter is a Windows drive.
 _URL = re.compile(r"[a-z][a-z0-9+.-]+:[/\\]", re.IGNORECASE)
 
@@ -28,6 +28,11 @@ def destination(path: str | os.PathLike[str]) -> Path:
         raise CheckpointError(
             f"{path} exists, and is not a file that save wrote. save keeps only what trains, so it "
             "never replaces anything else, such as the base model. Choose another path."
+        )
+    if not file.exists() and has_shards(file):
+        raise CheckpointError(
+            f"{path} would hide the shards of that name beside it from whatever loads their "
+            "folder. Choose another path."
         )
     return file
 
@@ -61,7 +66,8 @@ def _remove_abandoned_drafts(folder: Path) -> None:
     """Remove what killed processes left. A running save locks its folder before it writes."""
     for drafts in folder.glob(f"{_DRAFTS}*"):
         with contextlib.suppress(OSError):
-            if any(file.stat().st_size for file in drafts.iterdir()):
+            sizes = {file.name: file.stat().st_size for file in drafts.iterdir()}
+            if {"lock", "draft"} <= sizes.keys() and any(sizes.values()):
                 with _locked(drafts) as is_abandoned:
                     if is_abandoned:
                         shutil.rmtree(drafts)

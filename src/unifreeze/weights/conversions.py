@@ -1,5 +1,6 @@
 """Turning the source's array into the target's: its order of axes, its shape and its dtype."""
 
+import contextlib
 from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
@@ -101,6 +102,25 @@ def _conversion(
 ) -> Conversion:
     a, b = source[pair.source.part], target[pair.target.part]
     shapes = pair.source.shape(source), pair.target.shape(target)
+    try:
+        return _fitted(pair, a, b, shapes, declared, grow)
+    except _Misfit:
+        # A layer's spare axes need not lead: (out, layers, in) fits (in, layers, out).
+        if any(0 < len(x.layout.axes) < len(s) for x, s in zip((a, b), shapes, strict=True)):
+            a, b = (x._replace(layout=x.layout._replace(axes=())) for x in (a, b))
+            with contextlib.suppress(_Misfit, Doubt):
+                return _fitted(pair, a, b, shapes, declared, None)
+        raise
+
+
+def _fitted(
+    pair: Pair,
+    a: ModelArray,
+    b: ModelArray,
+    shapes: tuple[Shape, Shape],
+    declared: str | None,
+    grow: bool | None,
+) -> Conversion:
     if b.purpose == "transient" or constant(a, b) is not None:
         return Conversion(*pair, (Arrangement(()), Arrangement(())), ((), ()))
     if a.dtype.startswith("key") or _is_float(a) != _is_float(b):
@@ -109,8 +129,6 @@ def _conversion(
     stacked = whole and 0 in (a.stack, b.stack) and min(map(len, shapes)) > 2
     stacked = stacked and (shapes[0][0] == shapes[1][0] or (a.stack == b.stack and grow is True))
     arranged = arrangements((a.layout, b.layout), shapes, int(stacked), declared)
-    if _is_stacked_in_the_middle(a, b, shapes) and declared is None:
-        arranged = Arrangement((2, 1, 0)), Arrangement((0, 1, 2))
     have, want = (
         tuple(shape[i] for i in x.axes) for shape, x in zip(shapes, arranged, strict=True)
     )
@@ -139,15 +157,6 @@ def _conversion(
         )
     advice = "grow= or reset=" if smaller else "reset="
     raise _Misfit(problem if grow is None else f"{problem}. Name it in {advice}")
-
-
-def _is_stacked_in_the_middle(a: ModelArray, b: ModelArray, shapes: tuple[Shape, Shape]) -> bool:
-    """Whether they are linear layers that fit only as (out, layers, in) and (in, layers, out)."""
-    if not any(x.layout.layer == "linear" and len(x.layout.axes) == 2 for x in (a, b)):
-        return False
-    ours, theirs = shapes
-    is_turned = {a.layout.order, b.layout.order} == {"in_out", "out_in"} and ours == theirs[::-1]
-    return is_turned and len(ours) == 3 and len(set(ours)) > 1 and 1 not in ours
 
 
 def _is_float(part: ModelArray) -> bool:

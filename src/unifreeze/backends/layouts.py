@@ -290,7 +290,8 @@ def _check_certain(
                 f"a dict of {layout.family} does not show how its ConvTranspose was made. Say "
                 "'conv_transpose', or 'conv_transpose_kernel' for transpose_kernel=True"
             )
-        if layout.guessed and ours is not theirs and ours.weight_name == theirs.weight_name:
+        shares_names = ours.weight_name is not None and ours.weight_name == theirs.weight_name
+        if layout.guessed and ours is not theirs and shares_names:
             raise Doubt(
                 f"{layout.family} and {other.family} have the same names but store a transposed "
                 f"convolution differently. Say 'conv_transpose' if one side is "

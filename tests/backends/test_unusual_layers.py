@@ -70,13 +70,17 @@ def test_statistics_that_an_equinox_layer_still_holds(names):
     np.testing.assert_array_equal(found["bn"][names[0]].init, random(2))
 
 
-@pytest.mark.parametrize("outputs", [4, 5])
-def test_linear_layers_stacked_on_their_middle_axis(outputs):
-    layer = nnx.Linear(4, outputs, rngs=nnx.Rngs(0))
-    stack = jax.tree.map(lambda x: jnp.stack([x] * 7, 1), layer)
-    source = {"l.weight": random(outputs, 7, 4), "l.bias": random(outputs, 7)}
-    found, _ = unifreeze.transfer(source, {"l": stack})
-    np.testing.assert_array_equal(found["l"].kernel[:, 3], source["l.weight"][:, 3].T)
+def test_linear_layers_stacked_on_their_middle_axis():
+    def transfer(outputs):
+        layer = nnx.Linear(4, outputs, rngs=nnx.Rngs(0))
+        stack = jax.tree.map(lambda x: jnp.stack([x] * 7, 1), layer)
+        source = {"l.weight": random(outputs, 7, 4), "l.bias": random(outputs, 7)}
+        return unifreeze.transfer(source, {"l": stack})[0]["l"]
+
+    np.testing.assert_array_equal(transfer(5).kernel[:, 3], random(5, 7, 4)[:, 3].T)
+    # Square ones look just like 4 layers on axis 0 that are stored the wrong way round.
+    with pytest.raises(unifreeze.MismatchError, match="only the order differs"):
+        transfer(4)
 
 
 @pytest.mark.parametrize("rows", [4, 5])

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from unifreeze.backends.protocol import Backend, Keys
-from unifreeze.backends.registry import PYTREE, all_backends, statistic_finder
+from unifreeze.backends.registry import PYTREE, all_backends, backend_named, statistic_finder
 from unifreeze.backends.walk import Visit, Walk
 from unifreeze.errors import SpecError, warn
 from unifreeze.view.leaf import EntryInfo, Leaf, LeafType, Order, Use
@@ -29,7 +29,7 @@ def describe(walk: Walk, plain_backend: Backend | None) -> View:
     places = [addresses.of(visit.keys) for visit in walk.leaves]
     state_by_name = _guess_state([address for address, _ in places])
     guesses = _guess_backends(walk.leaves) if plain_backend is None else {}
-    finders = {backend.name: statistic_finder(backend) for backend in all_backends()}
+    finder_of = functools.cache(lambda name: statistic_finder(backend_named(name)))
     leaves = []
     for visit, (address, collection) in zip(walk.leaves, places, strict=True):
         backend = visit.backend or plain_backend or guesses[visit.keys[:-2]]
@@ -59,7 +59,7 @@ def describe(walk: Walk, plain_backend: Backend | None) -> View:
             order=_order(info, backend),
             kind=visit.kind,
             info=info,
-            statistic=finders[backend.name](home or address),
+            statistic=finder_of(backend.name)(home or address),
             collection=collection,
             home=home,
             aliases=addresses.aliases(visit.keys),

@@ -128,10 +128,8 @@ class Walk:
         self.anchors |= {name: at + keys for keys, name in contents.anchors.items()}
         self.homes |= {at + keys: name for keys, name in contents.homes.items()}
         for keys, info in contents.info.items():
-            # A box adds to what its layer has said.
-            columns = zip(self.info.get(at + keys, info), info, EntryInfo(), strict=True)
-            merged = (outer if inner == unset else inner for outer, inner, unset in columns)
-            self.info[at + keys] = EntryInfo._make(merged)
+            said = self.info.get(at + keys)
+            self.info[at + keys] = info if said is None else _added_to(said, info)
         first = (
             self._parameters.setdefault(id(place.value), place) if contents.is_parameter else place
         )
@@ -141,3 +139,9 @@ class Walk:
                 f"'{one}' and '{other}' are one parameter, but in separate modules they are read "
                 "as two and would drift apart. Hold both in one module, such as an nnx.Dict."
             )
+
+
+def _added_to(of_layer: EntryInfo, of_box: EntryInfo) -> EntryInfo:
+    """What a layer has said of an entry, with what the box in that entry adds."""
+    columns = zip(of_layer, of_box, EntryInfo(), strict=True)
+    return EntryInfo._make(outer if inner == unset else inner for outer, inner, unset in columns)

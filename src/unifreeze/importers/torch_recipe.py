@@ -102,7 +102,7 @@ def from_torch(module: Any, optimizer: Any = None) -> tuple[Spec, dict[str, Sett
     groups = [{"params": list(flagged.values())}] if optimizer is None else _groups_of(optimizer)
     pieces: list[list[Piece]] = [[] for _ in flat.values]
     settings: dict[str, Settings] = {}
-    merged = _merged(groups, flat, flagged)
+    merged = _merged(_with_leaves(groups, flat, flagged))
     for options, rates in sorted(merged, key=lambda x: -sum(flagged[i].numel() for i in x[1])):
         name = _new_name(options, settings)
         largest = max((rate for rate in rates.values() if rate is not None), default=None)
@@ -199,10 +199,10 @@ def _groups_of(optimizer: Any) -> list[Mapping[str, Any]]:
     return list(groups)
 
 
-def _merged(
+def _with_leaves(
     groups: Sequence[Mapping[str, Any]], flat: FlatModel, flagged: Mapping[int, Any]
-) -> list[tuple[Settings, dict[int, float | None]]]:
-    """The distinct options, each with the rates of the leaves that train under them."""
+) -> list[tuple[Mapping[str, Any], list[int]]]:
+    """Each group with the leaves that it trains. What no spec can say is an error or a warning."""
     positions = {id(x.original): i for i, x in enumerate(flat.values) if isinstance(x, Tensor)}
     given = [parameter for group in groups for parameter in group["params"]]
     if strangers := [parameter for parameter in given if id(parameter) not in positions]:
@@ -212,30 +212,33 @@ def _merged(
         if len(strangers) == len(given):
             raise SpecError(f"{problem}. Pass the very module that it was made for, and no copy.")
         warn(f"{problem}, so the spec leaves them out.")
-    held = Counter(
-        i
+    members = [
+        dict.fromkeys(positions[id(x)] for x in group["params"] if id(x) in positions)
         for group in groups
-        for i in {positions.get(id(x)) for x in group["params"]}
-        if i is not None
-    )
+    ]
+    held = Counter(i for leaves in members for i in leaves)
     if twice := [flat.view.path(i) for i, count in held.items() if count > 1]:
         raise SpecError(f"{quoted(twice)} is in several groups. Keep each parameter in one.")
-    if buffers := [
-        flat.view.path(i)
-        for i in held
-        if i not in flagged and flat.values[i].original.requires_grad
-    ]:
+    others = (i for i in held if i not in flagged)
+    if buffers := [flat.view.path(i) for i in others if flat.values[i].original.requires_grad]:
         warn(f"the optimizer trains {quoted(buffers)}, but under a spec a buffer never trains.")
+    trained = ([i for i in leaves if i in flagged] for leaves in members)
+    return list(zip(groups, trained, strict=True))
+
+
+def _merged(
+    groups: Sequence[tuple[Mapping[str, Any], list[int]]],
+) -> list[tuple[Settings, dict[int, float | None]]]:
+    """The distinct options, each with the rates of the leaves that train under them."""
     merged: dict[str, tuple[Settings, dict[int, float | None]]] = {}
-    for group in groups:
+    for group, leaves in groups:
         options = {key: value for key, value in sorted(group.items()) if key not in _NOT_SETTINGS}
         rate = group.get("initial_lr", group.get("lr"))
         rate = None if rate is None else float(rate) * float(group.get("lr_scale", 1))
         # No factor makes a rate of zero, or of none, out of another.
         key = repr((_comparable(options), rate is None, rate == 0))
-        for i in (positions.get(id(parameter)) for parameter in group["params"]):
-            if i is not None and i in flagged:
-                merged.setdefault(key, (options, {}))[1][i] = rate
+        for i in leaves:
+            merged.setdefault(key, (options, {}))[1][i] = rate
     return list(merged.values())
 
 

@@ -92,6 +92,11 @@ def _offer(node: Any, keys: Keys, backends: list[Backend], change: Callable[...,
     return node if is_same else contents.rebuild(children)
 
 
+def _path(keys: Keys) -> Path:
+    """A leaf keeps its keys as text, so a backend's are made text too before they are split."""
+    return split_keys(map(str, keys))
+
+
 class _Layers:
     """The `NormLayers` of a plan."""
 
@@ -100,15 +105,15 @@ class _Layers:
         self._decided: set[int] = set()
         self._under: dict[Path, list[int]] = defaultdict(list)
         for i, leaf in enumerate(plan.view.leaves):
-            path = split_keys(leaf.keys)
+            path = _path(leaf.keys)
             for depth in range(len(path) if leaf.can_train else 0):
                 self._under[path[:depth]].append(i)
 
     def has_parameters(self, keys: Keys) -> bool:
-        return split_keys(tuple(map(str, keys))) in self._under
+        return _path(keys) in self._under
 
     def held(self, keys: Keys) -> bool | np.ndarray:
-        path = split_keys(tuple(map(str, keys)))
+        path = _path(keys)
         around = next(path[:n] for n in range(len(path), -1, -1) if path[:n] in self._under)
         leaves = self._under[around]
         if around == path:

@@ -65,7 +65,7 @@ def _leads_into(layer: Node, runs: list[Run], view: View, kinds: Kinds) -> bool:
         return False  # The head may take their output flattened.
     widths = {width for leaf in inside for width in view.leaf(leaf).shape[-2:]}
     # A hand-written layer need not follow its framework, so then the weight's name says more.
-    axes = view.leaf(weight).info.axes
-    outputs_first = axes[0] == "out" if axes else weight.own == "weight"
+    stored = view.leaf(weight)
+    outputs_first = stored.order == "out_in" if stored.info.axes else weight.own == "weight"
     takes, gives = shape[::-1] if outputs_first else shape
     return gives in widths and not any(takes == n * width for width in widths for n in (1, 2))

@@ -113,11 +113,13 @@ class Model:
 
     def rebuild(self, changed: dict[int, Any]) -> Any:
         """The model with these parts changed. Foreign arrays are copied, as they may be mutable."""
-        values = list(self.flat.values)
-        for i, leaf in enumerate(self.leaves):
-            if i in changed or isinstance(values[leaf], ForeignArray):
-                values[leaf] = changed[i] if i in changed else values[leaf].copy()
-        return self._put_back(self.flat.rebuild(values))
+        copies = {
+            i: value.copy()
+            for i, value in enumerate(self.values)
+            if i not in changed and isinstance(value, ForeignArray)
+        }
+        by_leaf = {self.leaves[i]: value for i, value in (copies | changed).items()}
+        return self._put_back(self.flat.replaced(by_leaf))
 
     def _read(self, i: int) -> np.ndarray:
         value = self.values[i]

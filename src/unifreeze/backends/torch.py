@@ -36,6 +36,10 @@ _NORMS = (
 _ORIGINAL = re.compile(
     r"(?:^|\.)(?:parametrizations\.(?:weight|bias)\.original\d*|(?:weight|bias)_(?:orig|g|v))$"
 )
+_STATISTIC = re.compile(
+    r"running_\w*(?:mean|var|std|avg|average|cov|min|max|sum|count|norm|mu|sigma|moment|rms|sq)\w*"
+    r"|num_batches_tracked\w*"
+)
 
 
 class Torch(Backend):
@@ -67,7 +71,7 @@ class Torch(Backend):
         return "bias" in shapes
 
     def guess_state(self, layer: str, leaf_names: Collection[str]) -> Collection[str]:
-        return [name for name in leaf_names if name.startswith(("running_", "num_batches_tracked"))]
+        return [name for name in leaf_names if _STATISTIC.fullmatch(name)]
 
 
 class Tensor(ForeignArray):

@@ -44,6 +44,7 @@ class EntryInfo(NamedTuple):
         transient: Whether it is state that belongs to a run and not to the model, such as a
             cache. `transfer` and `save` leave it out.
         momentum: For the running statistics at or under this entry, if they are `debiased`.
+        groups: For a convolution, into how many groups it splits its channels.
     """
 
     axes: tuple[Axis, ...] = ()
@@ -52,6 +53,7 @@ class EntryInfo(NamedTuple):
     trains: bool | None = None
     transient: bool = False
     momentum: float | None = None
+    groups: int = 1
 
 
 class Statistic(NamedTuple):

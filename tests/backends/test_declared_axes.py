@@ -46,3 +46,19 @@ def test_a_table_whose_rows_come_last(rows):
     target = Layer(np.zeros((3, rows), "f"), "embedding", EntryInfo(("in", "out")))
     found, _ = unifreeze.transfer(source, target)
     np.testing.assert_array_equal(found.weight, source.embedding[...].T)
+
+
+@pytest.mark.parametrize("equation", ["io", "oi", "ihd", "hid", "hdi"])
+def test_inputs_and_outputs_in_any_order(equation, tmp_path):
+    """`h` and `d` are the outputs by heads, and all three axes are as long."""
+    shape, outputs = (2,) * len(equation), equation.replace("i", "")
+    info = EntryInfo(tuple("in" if letter == "i" else "out" for letter in equation))
+    layer = {"a": Layer(np.zeros(shape, "f"), "linear", info)}
+    matrix = np.arange(2.0 ** len(equation), dtype="f").reshape(-1, 2)
+    source, x = {"a.weight": matrix}, np.array([1, 10], "f")
+    found, _ = unifreeze.transfer(source, layer)
+    output = np.einsum(f"i,{equation}->{outputs}", x, found["a"].weight)
+    np.testing.assert_array_equal(output.ravel(), matrix @ x)
+    unifreeze.save(tmp_path / "all", found, "")
+    back = unifreeze.restore(tmp_path / "all", {"a": {"kernel": 0 * matrix.T}})
+    np.testing.assert_array_equal(back["a"]["kernel"], matrix.T)

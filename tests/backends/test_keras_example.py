@@ -3,6 +3,7 @@
 import ast
 from pathlib import Path
 
+import flax.linen as nn
 import jax
 import keras_backend
 import numpy as np
@@ -105,6 +106,21 @@ def test_a_saved_file_is_restored_in_another_framework(width, tmp_path):
     unifreeze.save(tmp_path / "tuned", tuned, spec)
     twin = unifreeze.restore(tmp_path / "tuned", unifreeze.transfer(base, Twin(width, False))[0])
     np.testing.assert_allclose(twin(IMAGES), in_keras(tuned), rtol=1e-4, atol=1e-4)
+
+
+def test_a_saved_file_does_not_say_how_a_flax_dict_was_made(tmp_path):
+    weights = Weights.of(
+        keras.Sequential([keras.Input((4, 4, 2)), layers.Conv2DTranspose(2, 3, name="a")])
+    )
+    unifreeze.save(tmp_path / "all", weights, "")
+    layer = nn.ConvTranspose(2, (3, 3), padding="VALID")
+    base = {"a": jax.eval_shape(layer.init, jax.random.key(0), IMAGES)["params"]}
+    with pytest.raises(unifreeze.MismatchError, match="transpose_kernel=False"):
+        unifreeze.restore(tmp_path / "all", base)
+    found = unifreeze.restore(tmp_path / "all", base, layouts={"a": "conv_transpose"})
+    np.testing.assert_allclose(
+        layer.apply({"params": found["a"]}, IMAGES), in_keras(weights), atol=1e-4
+    )
 
 
 def test_layers_inside_a_custom_layer_keep_their_types():

@@ -77,10 +77,8 @@ def test_linear_layers_stacked_on_their_middle_axis():
         source = {"l.weight": random(outputs, 7, 4), "l.bias": random(outputs, 7)}
         return unifreeze.transfer(source, {"l": stack})[0]["l"]
 
-    np.testing.assert_array_equal(transfer(5).kernel[:, 3], random(5, 7, 4)[:, 3].T)
-    # Square ones look just like 4 layers on axis 0 that are stored the wrong way round.
-    with pytest.raises(unifreeze.MismatchError, match="only the order differs"):
-        transfer(4)
+    for outputs in (4, 5):
+        np.testing.assert_array_equal(transfer(outputs).kernel[:, 3], random(outputs, 7, 4)[:, 3].T)
 
 
 @pytest.mark.parametrize("rows", [4, 5])
@@ -97,7 +95,8 @@ def test_a_transposed_convolution_loads_a_dict_that_can_only_be_its_own():
     def layer(inputs, outputs):
         return eqx.nn.ConvTranspose1d(inputs, outputs, 3, use_bias=False, key=jax.random.key(0))
 
-    found, _ = unifreeze.transfer({"l.weight": random(5, 4, 3)}, {"l": layer(4, 5)})
-    np.testing.assert_array_equal(found["l"].weight, random(5, 4, 3))
+    for outputs in (5, 8):
+        found, _ = unifreeze.transfer({"l.weight": random(outputs, 4, 3)}, {"l": layer(4, outputs)})
+        np.testing.assert_array_equal(found["l"].weight, random(outputs, 4, 3))
     with pytest.raises(SpecError, match="'same'"):
         unifreeze.transfer({"l.weight": random(4, 4, 3)}, {"l": layer(4, 4)})

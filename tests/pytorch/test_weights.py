@@ -3,6 +3,7 @@
 import copy
 
 import chex
+import equinox as eqx
 import jax
 import numpy as np
 import pytest
@@ -132,7 +133,7 @@ def test_a_sparse_tensor_has_a_shape_but_is_not_moved():
 
 
 @pytest.mark.parametrize("order", [1, -1])
-def test_a_convolution_tied_to_a_transposed_one_stays_in_pytorch(order):
+def test_a_convolution_tied_to_a_transposed_one(order, tmp_path):
     def make():
         parts = {"enc": nn.Conv2d(4, 4, 3), "dec": nn.ConvTranspose2d(4, 4, 3)}
         parts["dec"].weight = parts["enc"].weight
@@ -142,12 +143,42 @@ def test_a_convolution_tied_to_a_transposed_one_stays_in_pytorch(order):
     untied = nn.ModuleDict({"enc": nn.Conv2d(4, 4, 3), "dec": nn.ConvTranspose2d(4, 4, 3)})
     for target in (make(), untied):
         assert_same_tensors(unifreeze.transfer(module, target)[0].state_dict(), module.state_dict())
-    twin = nnx.Dict(
-        enc=nnx.Conv(4, 4, (3, 3), rngs=rngs), dec=nnx.ConvTranspose(4, 4, (3, 3), rngs=rngs)
+    options = {"padding": "VALID", "rngs": rngs}
+    blank = nnx.Dict(
+        enc=nnx.Conv(4, 4, (3, 3), **options), dec=nnx.ConvTranspose(4, 4, (3, 3), **options)
     )
-    for pair in ((module, twin), (twin, module)):
-        with pytest.raises(MismatchError, match="tied between layers"):
-            unifreeze.transfer(*pair)
+    unifreeze.save(tmp_path / "all", module, "")
+    x = torch.randn(4, 3, 3, generator=torch.Generator().manual_seed(0))
+    for twin in (unifreeze.transfer(module, blank)[0], unifreeze.restore(tmp_path / "all", blank)):
+        for name in ("enc", "dec"):
+            expected = module[name](x).detach().movedim(0, -1)
+            np.testing.assert_allclose(twin[name](x.movedim(0, -1).numpy()), expected, atol=1e-5)
+        assert_same_tensors(unifreeze.transfer(twin, make())[0].state_dict(), module.state_dict())
+    with pytest.raises(SpecError, match="is tied in the target"):
+        unifreeze.transfer(blank, module)
+    with pytest.raises(MismatchError, match="tied between layers"):
+        unifreeze.transfer(module, nnx.to_pure_dict(nnx.state(blank)))
+
+
+def test_a_bilinear_layer():
+    module, x, y = nn.Bilinear(3, 3, 3, bias=False), torch.rand(3), torch.rand(3)
+    twin = nnx.LinearGeneral((3, 3), 3, axis=(0, 1), use_bias=False, rngs=nnx.Rngs(0))
+    found = unifreeze.transfer(module, twin)[0](np.outer(x, y))
+    np.testing.assert_allclose(found, module(x, y).detach(), atol=1e-5)
+
+
+def test_a_grouped_transposed_convolution_is_restored_and_ported(tmp_path):
+    module = nn.ModuleDict({"a": nn.ConvTranspose1d(4, 4, 2, groups=2, bias=False)})
+    twin = {"a": eqx.nn.ConvTranspose1d(4, 4, 2, groups=2, use_bias=False, key=jax.random.key(0))}
+    base, spec = unifreeze.transfer(module, twin)[0], "train a.weight[1:3, 0, 0]"
+    with torch.no_grad():
+        module.a.weight[1:3, 0, 0] += 1
+    unifreeze.save(tmp_path / "tuned", module, spec)
+    tuned, x = unifreeze.restore(tmp_path / "tuned", base), torch.rand(4, 3)
+    np.testing.assert_allclose(tuned["a"](x.numpy()), module.a(x).detach(), atol=1e-5)
+    trainable, frozen = unifreeze.partition(base, unifreeze.port(spec, module, twin))
+    stepped = unifreeze.combine(jax.tree.map(lambda x: x + 1, trainable), frozen)
+    np.testing.assert_array_equal(stepped["a"].weight, tuned["a"].weight)
 
 
 def test_buffers_named_like_a_random_stream_are_moved():

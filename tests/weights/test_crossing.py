@@ -219,9 +219,12 @@ def test_square_embeddings_are_not_transposed_whatever_their_name():
 def test_a_linear_layer_that_is_named_like_a_norm(outputs):
     source = {"norm_proj.weight": noise(outputs, 4)}
     target = {"norm_proj": {"kernel": noise(4, outputs)}}
-    with pytest.raises(SpecError, match="'transposed' in layouts="):
-        unifreeze.transfer(source, target)
-    result, _ = unifreeze.transfer(source, target, layouts={"norm_proj": "transposed"})
+    layouts = None
+    if outputs == 4:
+        with pytest.raises(SpecError, match=r"Say 'transposed' if it is \(out, in\) in the source"):
+            unifreeze.transfer(source, target)
+        layouts = {"norm_proj": "transposed"}
+    result, _ = unifreeze.transfer(source, target, layouts=layouts)
     np.testing.assert_array_equal(result["norm_proj"]["kernel"], source["norm_proj.weight"].T)
 
 

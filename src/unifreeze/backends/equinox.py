@@ -41,6 +41,7 @@ class Equinox(Backend):
     module = "equinox"
     layout = "out_in"
     weight_name = "weight"
+    transposed_groups = True
     numbers_are_settings = True
     # Outside `make_with_state`, a layer holds its first statistics itself, under `init`.
     running_statistics = (
@@ -103,7 +104,8 @@ def _layer(layer: Any) -> tuple[Kind | None, dict[Keys, EntryInfo]]:
         return kind, {("weight",): EntryInfo(("out", "in"))}
     if isinstance(layer, (nn.Conv, nn.ConvTranspose)):
         axes = ("out", "in") + ("window",) * layer.num_spatial_dims
-        return "conv", {("weight",): EntryInfo(axes, isinstance(layer, nn.ConvTranspose))}
+        transposed = isinstance(layer, nn.ConvTranspose)
+        return "conv", {("weight",): EntryInfo(axes, transposed, groups=layer.groups)}
     if isinstance(layer, nn.BatchNorm) and layer.batch_state_index is not None:
         return "norm", {("batch_state_index",): EntryInfo(momentum=float(layer.momentum))}
     norm_types = (nn.BatchNorm, nn.LayerNorm, nn.RMSNorm, nn.GroupNorm)

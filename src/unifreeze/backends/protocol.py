@@ -138,6 +138,7 @@ class Backend:
             stored in another order.
         transposed_axes: For plain dicts: the axes of a 1-D transposed convolution under
             `"conv_transpose"`, and those of a second form under `"conv_transpose_kernel"`.
+        transposed_groups: For plain dicts: whether a transposed convolution can have groups.
         reversed_layers: For plain dicts: names of layers that may store their matrix the other way
             round from `layout`.
     """
@@ -151,6 +152,7 @@ class Backend:
     family: str | None = None
     weight_name: str | None = None
     transposed_axes: Mapping[str, tuple[Axis, ...]] = {}
+    transposed_groups: bool = False
     reversed_layers: Collection[str] = ()
 
     def types(self) -> tuple[type, ...]:

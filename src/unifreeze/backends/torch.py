@@ -48,6 +48,7 @@ class Torch(Backend):
     layout = "out_in"
     weight_name = "weight"
     transposed_axes = {"conv_transpose": ("in", "out", "flipped")}
+    transposed_groups = True
     reversed_layers = ("c_attn", "c_proj", "c_fc", "q_attn")  # The `Conv1D` layers of GPT-2.
     running_statistics = (
         Statistic(("running_mean",), "mean"),
@@ -168,7 +169,7 @@ def _read_module(module: Any) -> Contents:
         is_attention = isinstance(layers.get(layer), _torch().nn.MultiheadAttention)
         is_typed = original or own in ("weight", "bias") or (is_attention and "proj_" in own)
         entries.append(Entry(keys, tensor, kind if is_typed else None))
-        info[keys] = weight if own == "weight" else EntryInfo()
+        info[keys] = weight if own == "weight" else EntryInfo(transposed=weight.transposed)
     return Contents(entries, functools.partial(_rebuild, module, tensors), info=info)
 
 
@@ -186,13 +187,16 @@ def _layer(layer: Any) -> tuple[Kind | None, EntryInfo]:
         return "linear", EntryInfo(("in", "out") if is_reversed else ("out", "in"))
     if any(cls.__name__ == "Conv1D" for cls in type(layer).__mro__) and hasattr(layer, "nf"):
         return "linear", EntryInfo(("in", "out"))  # The linear layer of transformers' GPT-2.
+    if isinstance(layer, nn.Bilinear):
+        return "linear", EntryInfo(("out", "in", "in"))
     if isinstance(layer, (nn.Embedding, nn.EmbeddingBag)):
         return "embedding", EntryInfo(("out", "in"))
     if isinstance(layer, tuple(getattr(nn, name) for name in _CONVOLUTIONS)):
         axes: tuple[Axis, ...] = (
             ("in", "out", "flipped") if layer.transposed else ("out", "in", "window")
         )
-        return "conv", EntryInfo(axes[:2] + axes[2:] * len(layer.kernel_size), layer.transposed)
+        axes = axes[:2] + axes[2:] * len(layer.kernel_size)
+        return "conv", EntryInfo(axes, layer.transposed, groups=layer.groups)
     if isinstance(layer, tuple(getattr(nn, name, ()) for name in _NORMS)):
         return "norm", EntryInfo()
     return "linear" if isinstance(layer, nn.MultiheadAttention) else None, EntryInfo()

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from fractions import Fraction
 
-from unifreeze.backends.layouts import WeightLayout, weight_layouts
+from unifreeze.backends.layouts import Stored, WeightLayout, weight_layouts
 from unifreeze.regions.intervals import Box, Layer
 from unifreeze.regions.region import Region
 from unifreeze.view.leaf import Kind
@@ -55,6 +55,10 @@ class LayerArray:
         return tuple(joined[axis] for axis in self.axes)
 
     @property
+    def stored(self) -> Stored:
+        return Stored(self.layout, self.shape)
+
+    @property
     def size(self) -> int:
         return int(self.window.size * self.share)
 
@@ -100,7 +104,7 @@ def arrays(outline: Outline) -> list[LayerArray]:
                 path=names[0][skip:],
                 window=Region.of_layer(leaf.shape, layer),
                 layer=layer,
-                layout=layouts[i],
+                layout=layouts[i].of_one_layer(*stack) if stack else layouts[i],
                 kind=outline.kinds.of(node),
                 is_bias=outline.kinds.is_bias(node),
                 layer_sizes=(weight, bias),

@@ -9,10 +9,10 @@ import re
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
-from unifreeze.backends.layouts import with_merged_heads
 from unifreeze.porting.arrays import LayerArray, tokens
 from unifreeze.view.leaf import output_axis
 from unifreeze.view.paths import Path, dotted
+from unifreeze.weights.moves import with_merged_heads
 
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+")
 _FUSED = re.compile(r"qkv|query_key_value|(?:^|\.)(?:in_proj|c_attn)[._]", re.IGNORECASE)

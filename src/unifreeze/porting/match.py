@@ -9,11 +9,11 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from unifreeze.backends.layouts import with_merged_heads
 from unifreeze.errors import MismatchError
 from unifreeze.porting import heuristics
 from unifreeze.porting.arrays import LayerArray, tokens
 from unifreeze.text import first_few
+from unifreeze.weights.moves import with_merged_heads
 
 # A pooler that only one model has is a variant; much more than that is another architecture.
 _SPARE_SHARE = 0.1

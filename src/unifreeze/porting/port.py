@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from unifreeze.backends.flat import flatten
-from unifreeze.backends.layouts import WeightLayout
+from unifreeze.backends.layouts import Stored
 from unifreeze.errors import SpecError, warn
 from unifreeze.importers.spec import Spec
 from unifreeze.planning.declared import declared_outline
@@ -25,6 +25,8 @@ from unifreeze.spec.syntax import FROZEN, TRAIN, Rule, Stacked, Statement
 from unifreeze.spec_writer.writer import effect, same_effect, write_spec
 from unifreeze.view.outline import Outline
 from unifreeze.view.view import View
+from unifreeze.weights.decide import Decider
+from unifreeze.weights.options import Declared
 from unifreeze.weights.rename import Renames
 from unifreeze.weights.select import choose_layouts
 
@@ -39,7 +41,7 @@ class _Treatment(NamedTuple):
 
     whole: Training | None = None
     slices: tuple[tuple[Training, tuple[Box, ...]], ...] = ()
-    stored_as: tuple[tuple[int, ...], WeightLayout] | None = None
+    stored_as: Stored | None = None
     """Equal slices are the same elements only in arrays that are stored alike."""
 
 
@@ -49,7 +51,7 @@ def port(
     target: Any,
     *,
     rename: Renames | None = None,
-    layouts: Mapping[str, str] | None = None,
+    layouts: Mapping[str, Declared] | None = None,
     backend: str | None = None,
     source_backend: str | None = None,
 ) -> Spec:
@@ -137,7 +139,7 @@ class _Bridge(NamedTuple):
     target: View
     offered: list[LayerArray]
     wanted: list[LayerArray]
-    layouts: Mapping[int, str]
+    layouts: Mapping[int, Declared]
 
     def carry(self, pieces: Sequence[Pieces]) -> _Carried:
         by_leaf = [treatment(tuple(p for p in found if p.label != FROZEN)) for found in pieces]
@@ -186,17 +188,24 @@ def _treatment(array: LayerArray, regions: Mapping[Training, Region]) -> _Treatm
             slices.append((how, boxes))
     if slices and array.share != 1:
         raise SpecError(f"the spec cuts {array}, which the target does not fuse. {FUSED_ADVICE}")
-    return _Treatment(None, tuple(slices), (array.shape, array.layout) if slices else None)
+    return _Treatment(None, tuple(slices), array.stored if slices else None)
+
+
+def _decider(pools: list[Pool]) -> Decider:
+    """A pool is evidence about layouts if it makes no difference which array is which."""
+    sides = ([{array.stored for array in side} for side in pool] for pool in pools)
+    return Decider((a.pop(), b.pop()) for a, b in sides if len(a) == len(b) == 1)
 
 
 def _pieces(
     view: View,
     pools: list[Pool],
     treatments: Mapping[LayerArray, _Treatment],
-    layouts: Mapping[int, str],
+    layouts: Mapping[int, Declared],
 ) -> list[list[Piece]]:
     pieces: list[list[Piece]] = [[] for _ in view.leaves]
     fused: dict[tuple[int, Region], dict[_Treatment, LayerArray]] = defaultdict(dict)
+    decider = _decider(pools if any(x.slices for x in treatments.values()) else [])
     for [source, *_], targets in pools:
         found = treatments[source]
         for target in targets:
@@ -211,6 +220,6 @@ def _pieces(
             if found.whole is not None:
                 pieces[target.leaf].append(Piece(target.window, *found.whole))
             for how, boxes in found.slices:
-                region = moved(boxes, source, target, layouts.get(target.leaf))
+                region = moved(boxes, source, target, decider, layouts.get(target.leaf))
                 pieces[target.leaf].append(Piece(region, *how))
     return pieces

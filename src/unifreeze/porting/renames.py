@@ -122,7 +122,10 @@ def _outputs(brackets: str, length: int, array: LayerArray) -> Intervals:
 
 
 def _output_axis(array: LayerArray) -> int:
-    """The axis as long as the layer's bias, or else the one that its framework uses."""
+    """By the layer's type, else the axis as long as its bias, else by its framework."""
+    axes = array.layout.types[0].axes if len(array.layout.types) == 1 else ()
+    if len(axes) == len(array.axes) and axes.count("out") == 1:
+        return array.axes[axes.index("out")]
     fitting = [a for a in array.axes if array.window.shape[a] == array.layer_sizes[1]]
     if len(fitting) == 1:
         return fitting[0]
@@ -134,7 +137,8 @@ def _output_axis(array: LayerArray) -> int:
 def _narrowed(array: LayerArray, axis: int, runs: Intervals) -> LayerArray:
     window = Region(array.window.shape, ((*array.box[:axis], runs, *array.box[axis + 1 :]),))
     weight, bias = (size * window.size // array.window.size for size in array.layer_sizes)
-    return replace(array, window=window, layer_sizes=(weight, bias))
+    layout = array.layout._replace(bias=None)
+    return replace(array, window=window, layer_sizes=(weight, bias), layout=layout)
 
 
 def _unfused(ours: list[LayerArray], theirs: list[LayerArray]) -> list[LayerArray]:

@@ -1,14 +1,17 @@
 """The slices of one array, moved to an array that holds the same numbers in another order."""
 
+import functools
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from unifreeze.backends.layouts import Arrangement, Doubt, arrangements
 from unifreeze.errors import SpecError
 from unifreeze.porting.arrays import LayerArray
 from unifreeze.regions.intervals import Box, positions, where_true
 from unifreeze.regions.region import Region
+from unifreeze.weights.decide import Decider, Doubt
+from unifreeze.weights.options import Declared
 
 Flags = list[np.ndarray]
 """A box as one boolean vector for each axis."""
@@ -28,31 +31,30 @@ def within(array: LayerArray, region: Region) -> tuple[Box, ...]:
 
 
 def moved(
-    boxes: Sequence[Box], source: LayerArray, target: LayerArray, layout: str | None
+    boxes: Sequence[Box],
+    source: LayerArray,
+    target: LayerArray,
+    decider: Decider,
+    layout: Declared | None,
 ) -> Region:
     """`boxes` of `source` as a region of the leaf that holds `target`."""
     try:
-        ours, theirs = arrangements(
-            (source.layout, target.layout), (source.shape, target.shape), 0, layout
-        )
+        move = decider.move(source.stored, target.stored, layout)
     except Doubt as doubt:
         raise SpecError(
-            f"the spec takes a slice of {source}, which fits {target} either way round: {doubt} "
-            "in layouts={selector: ...}, or name the frameworks with source_backend= and backend=."
+            f"the spec takes a slice of {source}, which is {target} in the target, but {doubt}."
         ) from None
-    wanted = [target.shape[axis] for axis in theirs.axes]
+    if move is None:
+        raise _unplaced(source, target)
     found = []
     for box in boxes:
-        stored = _flags(box, source.shape)
-        common = _flipped([stored[axis] for axis in ours.axes], ours)
-        if not (reshaped := _reshaped(common, wanted)):
-            raise _unplaced(source, target)
-        for flags in reshaped:
+        for parts in itertools.product(*map(_split, _flags(box, source.shape), move.factors)):
+            factors = [picked for part in parts for picked in part]
+            factors = [x[::-1] if i in move.flipped else x for i, x in enumerate(factors)]
             placed = list(target.box)
-            for axis, picked in zip(theirs.axes, _flipped(flags, theirs), strict=True):
-                axis = target.axes[axis]
+            for axis, joined in zip(target.axes, move.joined, strict=True):
                 whole = np.zeros(target.window.shape[axis], bool)
-                whole[positions(placed[axis])] = picked
+                whole[positions(placed[axis])] = _joined([factors[i] for i in joined])
                 placed[axis] = where_true(whole)
             found.append(tuple(placed))
     return Region(target.window.shape, tuple(found))
@@ -65,34 +67,19 @@ def _flags(box: Box, shape: tuple[int, ...]) -> Flags:
     return flags
 
 
-def _flipped(flags: Flags, arrangement: Arrangement) -> Flags:
-    return [p[::-1] if axis in arrangement.flipped else p for axis, p in enumerate(flags)]
+def _joined(factors: Flags) -> np.ndarray:
+    return functools.reduce(np.logical_and.outer, factors, np.ones(1, bool)).ravel()
 
 
-def _reshaped(flags: Flags, shape: Sequence[int]) -> list[Flags]:
-    """The same elements after a reshape that moves ones, or joins or splits one axis."""
-    flags, lengths = [p for p in flags if len(p) > 1], [n for n in shape if n > 1]
-    options = [flags, *_joined(flags), *_split(flags, lengths)]
-    found = []
-    for option in options:
-        if [len(picked) for picked in option] == lengths:
-            rest = iter(option)
-            found.append([next(rest) if n > 1 else np.ones(1, bool) for n in shape])
-    return found
-
-
-def _joined(flags: Flags) -> Iterator[Flags]:
-    for i in range(len(flags) - 1) if len(flags) <= 3 else ():
-        yield [*flags[:i], np.outer(flags[i], flags[i + 1]).ravel(), *flags[i + 2 :]]
-
-
-def _split(flags: Flags, lengths: Sequence[int]) -> Iterator[Flags]:
-    """Heads that keep the same features make one box."""
-    for i, picked in enumerate(flags if len(lengths) == len(flags) + 1 else []):
-        if len(picked) == lengths[i] * lengths[i + 1]:
-            heads = picked.reshape(lengths[i], -1)
-            for row in np.unique(heads[heads.any(axis=1)], axis=0):
-                yield [*flags[:i], (heads == row).all(axis=1), row, *flags[i + 1 :]]
+def _split(picked: np.ndarray, lengths: Sequence[int]) -> Iterator[Flags]:
+    """One axis as boxes of its factors. Heads that keep the same features make one box."""
+    if len(lengths) < 2:
+        yield [picked] * len(lengths)
+        return
+    heads = picked.reshape(lengths[0], -1)
+    for row in np.unique(heads[heads.any(axis=1)], axis=0):
+        for rest in _split(row, lengths[1:]):
+            yield [(heads == row).all(axis=1), *rest]
 
 
 def _unplaced(source: LayerArray, target: LayerArray) -> SpecError:

@@ -24,6 +24,7 @@ from unifreeze.weights.copy import fill
 from unifreeze.weights.formats import READABLE
 from unifreeze.weights.manifest import SavedArray
 from unifreeze.weights.model import Arrays, Model
+from unifreeze.weights.options import Declared
 from unifreeze.weights.rename import Renames
 from unifreeze.weights.report import listed
 from unifreeze.weights.select import choose_layouts
@@ -66,10 +67,10 @@ def save(
         stack = plan.outline.stacks.at(plan.view.node(leaf))
         if stack and part.can_train:
             part = part._replace(stack=stack.axis)
-        part = part._replace(layout=manifest.recordable(part))
+        form = manifest.recordable(part)
         array = model.arrays.read(i)
-        left = () if saved and saved.whole else manifest.digests(part, saved, array)
-        records.append(record := SavedArray(part, saved, left))
+        left = () if saved and saved.whole else manifest.digests(part, form, saved, array)
+        records.append(record := SavedArray(part, form, saved, left))
         if saved is not None:
             if array.dtype not in READABLE:
                 raise SpecError(f"'{part}' is {array.dtype}, which the file cannot hold; cast it")
@@ -82,7 +83,7 @@ def restore(
     base: Params,
     *,
     rename: Renames | None = None,
-    layouts: Mapping[str, str] | None = None,
+    layouts: Mapping[str, Declared] | None = None,
     backend: str | None = None,
 ) -> Params:
     """`base` with what `save` wrote put in.
@@ -124,7 +125,7 @@ def restore(
     def in_base(i: int) -> Iterator[np.ndarray]:
         """The base's values as record `i` stores them: several, if only the file has a tie."""
         found = of_record[i]
-        pieces = [x.backward(read_base(x.target.part)[x.target.where]) for x in found]
+        pieces = [x.move.backward(read_base(x.target.part)[x.target.where]) for x in found]
         if not (found and (first := found[0].source.layer)):
             return iter(pieces)
         layers = {x.source.layer or first: piece for x, piece in zip(found, pieces, strict=True)}
@@ -135,7 +136,9 @@ def restore(
         ArrayOrLayer(i, None if (axis := parts[i].stack) is None else Layer(axis, position))
         for i, record in enumerate(records)
         for array in (in_base(i) if any(record.digests) else ())
-        for position, digest in enumerate(manifest.digests(record.part, record.saved, array))
+        for position, digest in enumerate(
+            manifest.digests(record.part, record.form, record.saved, array)
+        )
         if digest != record.digests[position]
     ]
     if differing:
@@ -173,7 +176,7 @@ def _conversions(
     records: Sequence[SavedArray],
     base: Model,
     rename: Renames | None,
-    layouts: Mapping[int, str],
+    layouts: Mapping[int, Declared],
 ) -> list[Conversion]:
     parts = [record.part for record in records]
     pairs = align(parts, base.parts, rename)

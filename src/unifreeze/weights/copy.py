@@ -62,7 +62,7 @@ def _value(source: Arrays, conversion: Conversion, target: ModelArray) -> np.nda
         return np.asarray(settled)
     array = source.read(i) if part.statistic == target.statistic else source.statistic(i)
     array = array[conversion.source.where]
-    return array if target.purpose == "transient" else conversion.forward(array)
+    return array if target.purpose == "transient" else conversion.move.forward(array)
 
 
 def _cast(value: np.ndarray, dtype: np.dtype, part: ModelArray) -> np.ndarray:

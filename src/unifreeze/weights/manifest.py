@@ -9,18 +9,27 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from unifreeze.backends.layouts import CONVOLUTIONS, Arrangement, WeightLayout, arrangement
+from unifreeze.backends.layouts import (
+    TRANSPOSED,
+    LayerType,
+    Stored,
+    WeightLayout,
+    layer_by_name,
+    namesakes,
+    with_neighbours,
+)
 from unifreeze.backends.protocol import Backend
 from unifreeze.backends.registry import BUILT_IN, backend_of_family, family_of, statistic_finder
 from unifreeze.errors import CheckpointError
 from unifreeze.regions.grid import as_mask
 from unifreeze.regions.region import Region
+from unifreeze.view.leaf import Axis
 from unifreeze.view.paths import dotted
-from unifreeze.weights.conversions import common
 from unifreeze.weights.file_array import reading
 from unifreeze.weights.files import FORMAT_KEY, SPEC_KEY
 from unifreeze.weights.formats import open_safetensors
 from unifreeze.weights.model import ModelArray
+from unifreeze.weights.readings import ROLES, USUAL_AXES, with_windows
 
 VERSION = 1
 _MODEL_KEY = "unifreeze.model"
@@ -32,6 +41,8 @@ class SavedArray(NamedTuple):
     """One array of the model that was saved."""
 
     part: ModelArray
+    form: WeightLayout
+    """Its layout in the terms that every reader of format 1 knows. The digests follow this."""
     saved: Region | None
     digests: tuple[str | None, ...]
     """Of what was not saved: one per layer of a stack, and `None` where nothing is left."""
@@ -41,7 +52,9 @@ class SavedArray(NamedTuple):
         return dotted(self.part.names[0])
 
 
-def digests(part: ModelArray, saved: Region | None, array: np.ndarray) -> tuple[str | None, ...]:
+def digests(
+    part: ModelArray, form: WeightLayout, saved: Region | None, array: np.ndarray
+) -> tuple[str | None, ...]:
     """Equal for the same frozen values in any layout, and after a cast to bfloat16."""
     if jnp.issubdtype(array.dtype, jnp.complexfloating):
         bits = _rounded(np.real(array)).astype("<u4") << 16 | _rounded(np.imag(array))
@@ -54,8 +67,9 @@ def digests(part: ModelArray, saved: Region | None, array: np.ndarray) -> tuple[
         return [whole] if part.stack is None else np.moveaxis(whole, part.stack, 0)
 
     def digest(layer: np.ndarray) -> str:
-        if part.layout.category in ("matrix", "table"):
-            layer = common(layer, _arrangement(part.layout, layer.ndim))
+        if form.category in ("matrix", "table") and layer.ndim > 1:
+            order, flipped = _hashed_order(_recorded_axes(form, layer.ndim))
+            layer = np.flip(layer, flipped).transpose(order)
         return hashlib.sha256(np.ascontiguousarray(layer).data).hexdigest()[:16]
 
     pairs = zip(layers(bits), layers(gone), strict=True)
@@ -63,23 +77,27 @@ def digests(part: ModelArray, saved: Region | None, array: np.ndarray) -> tuple[
 
 
 def recordable(part: ModelArray) -> WeightLayout:
-    """The layout of `part` as format 1 can say it, which is without a meaning for each axis.
+    """The layout of `part` as a record's `form` can say it: without a meaning for each axis.
 
     A convolution that its own family does not explain is recorded as one of a built-in family
     that stores it alike. Any other such array is recorded as having no known order.
     """
-    own, plain = part.layout, part.layout._replace(axes=())
-    if own.category != "matrix" or (not own.axes and _built_in(own.family)):
+    own, plain = part.layout, part.layout._replace(types=())
+    if own.category != "matrix" or own.order is None or (not own.types and _built_in(own.family)):
         return plain
-    rank = len(own.axes) or len(part.shape) - (part.stack is not None)
+    rank = len(own.types[0].axes) if own.types else len(part.shape) - (part.stack is not None)
     others = (
         WeightLayout(family_of(b), b.weight_name or "", "matrix", b.layout, layer, typed=True)
         for b in BUILT_IN
         for layer in b.transposed_axes
-        if rank > 2 and own.layer in CONVOLUTIONS[1:]
+        if rank > 2 and own.layer in TRANSPOSED
     )
-    wanted = arrangement(own, rank, 0, own.layer)
-    fitting = (layout for layout in (plain, *others) if _arrangement(layout, rank) == wanted)
+    axes = own.types[0].axes if own.types else _axes(own, rank, backend_of_family(own.family))
+    fitting = (
+        layout
+        for layout in (plain, *others)
+        if _hashed_order(_recorded_axes(layout, rank)) == _hashed_order(axes)
+    )
     return next(fitting, plain._replace(order=None))
 
 
@@ -87,18 +105,29 @@ def _built_in(family: str) -> Backend | None:
     return next((backend for backend in BUILT_IN if family_of(backend) == family), None)
 
 
-def _arrangement(layout: WeightLayout, rank: int) -> Arrangement:
-    """The order in which format 1 hashes one layer. No registered backend may change it."""
-    is_usual = not _built_in(layout.family) or (rank == 2 and layout.order == "out_in")
-    return arrangement(layout, rank, 0, None if is_usual else layout.layer)
+def _recorded_axes(form: WeightLayout, rank: int) -> tuple[Axis, ...]:
+    """What format 1 takes the axes of one layer to count. No registered backend may change it."""
+    is_usual = rank == 2 and form.order == "out_in"
+    return _axes(form, rank, None if is_usual else _built_in(form.family))
 
 
-def _shares_names(family: str) -> bool:
+def _axes(form: WeightLayout, rank: int, backend: Backend | None) -> tuple[Axis, ...]:
+    forms = backend.transposed_axes if backend and form.layer in TRANSPOSED else {}
+    own = forms.get(form.layer or "") or forms.get(TRANSPOSED[0])
+    return with_windows(own or USUAL_AXES[form.order or "in_out"], rank)
+
+
+def _hashed_order(axes: Sequence[Axis]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The order in which format 1 hashes these axes, and those that it flips first."""
+    places = [ROLES.index("window" if axis == "flipped" else axis) for axis in axes]
+    order = sorted(range(len(axes)), key=places.__getitem__)
+    return tuple(order), tuple(i for i, axis in enumerate(axes) if axis == "flipped")
+
+
+def _has_namesake(family: str) -> bool:
     """Where two families have the same names, `sure` is about the family and not the layer."""
     own = _built_in(family)
-    return any(
-        own and b.weight_name == own.weight_name and family_of(b) != family for b in BUILT_IN
-    )
+    return bool(own and namesakes(own, BUILT_IN))
 
 
 def _rounded(array: np.ndarray) -> np.ndarray:
@@ -138,7 +167,7 @@ def load(file: Path) -> tuple[list[SavedArray], dict[str, np.ndarray]]:
     if found.get(_CHECKSUM_KEY) != _checksum(found, arrays):
         raise CheckpointError(f"{file} is damaged or was edited: its checksum does not match")
     with reading(file, "its description of the model"):
-        return list(map(_decode, json.loads(found[_MODEL_KEY]))), arrays
+        return _with_neighbours(list(map(_decode, json.loads(found[_MODEL_KEY])))), arrays
 
 
 def _checksum(found: Mapping[str, str], arrays: Mapping[str, np.ndarray]) -> str:
@@ -152,9 +181,12 @@ def _checksum(found: Mapping[str, str], arrays: Mapping[str, np.ndarray]) -> str
 
 def _encode(record: SavedArray) -> dict[str, Any]:
     """The schema of format 1. Users' files have these keys, whatever the classes call them."""
-    part, layout = record.part, record.part.layout
+    part, layout = record.part, record.form
     is_proven = layout.category == "matrix" and not layout.guessed
-    return {
+    own = part.layout
+    types = [[layer.axes, layer.transposed, layer.groups] for layer in own.types]
+    typed = {"typed": {"family": own.family, "types": types}} if types else {}
+    return typed | {
         "path": part.path,
         "names": part.names,
         "ties": part.ties,
@@ -167,7 +199,7 @@ def _encode(record: SavedArray) -> dict[str, Any]:
             "role": layout.category,
             "order": layout.order,
             "layer": layout.layer,
-            "sure": layout.typed or (is_proven and _shares_names(layout.family)),
+            "sure": layout.typed or (is_proven and _has_namesake(layout.family)),
             "gpt2": layout.may_be_reversed,
         },
         "stack": part.stack,
@@ -181,16 +213,21 @@ def _encode(record: SavedArray) -> dict[str, Any]:
 def _decode(record: dict[str, Any]) -> SavedArray:
     fields = {key: _with_tuples(value) for key, value in record.items()}
     form, family = fields["form"], fields["form"]["family"]
-    layout = WeightLayout(
+    is_beyond_names = form["layer"] not in (None, layer_by_name(fields["path"][:-1]))
+    layout = recorded = WeightLayout(
         family=family,
         name=form["name"],
         category=form["role"],
         order=form["order"],
         layer=form["layer"],
-        typed=form["sure"] and not _shares_names(family),
+        typed=form["sure"] and (is_beyond_names or not _has_namesake(family)),
         guessed=not form["sure"],
         may_be_reversed=form["gpt2"],
+        stack=fields["stack"],
     )
+    if typed := fields.get("typed"):
+        types = tuple(LayerType(*layer) for layer in _with_tuples(typed["types"]))
+        layout = layout._replace(family=typed["family"], typed=True, guessed=False, types=types)
     statistic = (
         statistic_finder(backend_of_family(family))(fields["path"]) if fields["statistic"] else None
     )
@@ -204,7 +241,17 @@ def _decode(record: dict[str, Any]) -> SavedArray:
     }
     part = ModelArray(**plain, purpose=fields["role"], layout=layout, statistic=statistic)
     saved = None if fields["saved"] is None else Region(part.shape, fields["saved"])
-    return SavedArray(part, saved, fields["digests"])
+    return SavedArray(part, recorded, saved, fields["digests"])
+
+
+def _with_neighbours(records: list[SavedArray]) -> list[SavedArray]:
+    """What the arrays around a weight show is not written down, since they all are."""
+    parts = {i: record.part for i, record in enumerate(records) if record.part.can_train}
+    arrays = [Stored(part.layout, part.shape) for part in parts.values()]
+    layouts = with_neighbours([part.path for part in parts.values()], arrays)
+    for (i, part), layout in zip(parts.items(), layouts, strict=True):
+        records[i] = records[i]._replace(part=part._replace(layout=layout))
+    return records
 
 
 def _with_tuples(value: Any) -> Any:

@@ -98,7 +98,7 @@ class Model:
         if not self.leaves:
             raise SpecError(f"the {what} holds no arrays: {repr(tree)[:80]}")
         layouts = weight_layouts(self.outline)
-        self.parts = [_part(self.outline, i, layouts[i]) for i in self.leaves]
+        self.parts = [_part(flat.view, i, layouts[i]) for i in self.leaves]
         self.values = [flat.values[i] for i in self.leaves]
         self.arrays = Arrays(self.parts, self._read)
         self._what = what
@@ -134,9 +134,8 @@ class Model:
         return np.asarray(value)
 
 
-def _part(outline: Outline, i: int, layout: WeightLayout) -> ModelArray:
-    view = outline.view
-    leaf, node = view.leaves[i], view.node(i)
+def _part(view: View, i: int, layout: WeightLayout) -> ModelArray:
+    leaf = view.leaves[i]
     own = leaf.home or leaf.address
     path = _common(view, own)
     layer = _layer_of(own, leaf.statistic)
@@ -146,8 +145,6 @@ def _part(outline: Outline, i: int, layout: WeightLayout) -> ModelArray:
         names.insert(0, leaf.address)
     if leaf.statistic:
         names += [(*place, leaf.statistic.common_name) for place in (layer, _common(view, layer))]
-    holder = view.find(layer) if leaf.home else node
-    stack = holder and outline.stacks.at(holder)
     return ModelArray(
         path,
         tuple(dict.fromkeys(names)),
@@ -156,7 +153,7 @@ def _part(outline: Outline, i: int, layout: WeightLayout) -> ModelArray:
         str(leaf.dtype),
         _purpose(leaf, view),
         layout,
-        stack.axis if stack and leaf.shape[:1] == (stack.length,) else None,
+        layout.stack,
         leaf.statistic,
         leaf.info.momentum,
     )

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from unifreeze.backends.layouts import LAYOUTS
 from unifreeze.errors import SpecError
 from unifreeze.planning.match_errors import MatchErrors
 from unifreeze.planning.select import Matcher
@@ -14,6 +13,7 @@ from unifreeze.spec.parser import parse_selection
 from unifreeze.spec.syntax import Selector
 from unifreeze.view.outline import Outline
 from unifreeze.view.view import View
+from unifreeze.weights.options import CONVOLUTIONS, LAYOUTS, Declared
 
 Selectors = str | Sequence[str]
 
@@ -41,14 +41,18 @@ def choose(outline: Outline, selectors: Selectors | None, what: str) -> dict[int
     }
 
 
-def choose_layouts(outline: Outline, layouts: Mapping[str, str] | None) -> dict[int, str]:
+def choose_layouts(outline: Outline, layouts: Mapping[str, Declared] | None) -> dict[int, Declared]:
     """What the user says of each leaf. A later entry overrules an earlier one."""
     if layouts is not None and not isinstance(layouts, Mapping):
         raise SpecError(f"layouts is a dict of {{selector: layout}}, not {layouts!r:.80}")
     found = {}
     for selector, layout in (layouts or {}).items():
-        if layout not in LAYOUTS:
-            raise SpecError(f"there is no layout {layout!r}. There are: {', '.join(LAYOUTS)}.")
+        is_pair = isinstance(layout, tuple) and len(layout) == 2
+        if not (all(x in CONVOLUTIONS for x in layout) if is_pair else layout in LAYOUTS):
+            raise SpecError(
+                f"there is no layout {layout!r}. There are: {', '.join(LAYOUTS)}, and a tuple of "
+                "the source's and the target's kind of convolution."
+            )
         regions = choose(outline, selector, "layouts")
         if not all(region.whole for region in regions.values()):
             raise SpecError(f"layouts: {selector!r} is a slice, but an array has one layout")

@@ -15,6 +15,7 @@ from unifreeze.weights.conversions import find_conversions
 from unifreeze.weights.copy import fill
 from unifreeze.weights.files import read_checkpoint, saved_spec
 from unifreeze.weights.model import Model, ModelArray
+from unifreeze.weights.options import Declared
 from unifreeze.weights.rename import Renames
 from unifreeze.weights.report import TransferReport, listed, ordered
 from unifreeze.weights.select import Selectors, choose, choose_layouts
@@ -27,7 +28,7 @@ def transfer(
     reset: Selectors | None = None,
     rename: Renames | None = None,
     grow: Selectors | None = None,
-    layouts: Mapping[str, str] | None = None,
+    layouts: Mapping[str, Declared] | None = None,
     backend: str | None = None,
     source_backend: str | None = None,
 ) -> tuple[Params, TransferReport]:

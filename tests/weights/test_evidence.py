@@ -1,0 +1,177 @@
+"""What one array shows about the layout of another, and stacks that are not on the first axis."""
+
+import itertools
+
+import equinox as eqx
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+import unifreeze
+from unifreeze import MismatchError, SpecError
+from unifreeze.view.stacks import Stack, Stacks
+
+RNG = np.random.default_rng(0)
+
+
+def noise(*shape):
+    return RNG.normal(size=shape).astype(np.float32)
+
+
+def mlp(name, outputs_first, bias):
+    """An oblong layer and a square one."""
+    model = {}
+    for layer, outputs in (("wide", 8), ("square", 4)):
+        model[layer] = {name: noise(outputs, 4) if outputs_first else noise(4, outputs)}
+        model[layer] |= {"bias": noise(outputs)} if bias else {}
+    return model
+
+
+def typed_mlp(bias):
+    layers = {"wide": 8, "square": 4}
+    return {k: nnx.Linear(4, n, use_bias=bias, rngs=nnx.Rngs(0)) for k, n in layers.items()}
+
+
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize(
+    ("source", "target", "word"),
+    [
+        (("weight", False), ("weight", True), "transposed"),  # GPT-2's Conv1D into Linear.
+        (("weight", True), ("weight", False), "transposed"),
+        (("kernel", True), ("kernel", False), "transposed"),  # transformers' Flax GPT-2.
+        (("kernel", True), None, "transposed"),
+        (("kernel", True), ("weight", True), "same"),
+        (("weight", False), None, "same"),
+    ],
+)
+def test_one_contrary_matrix_puts_the_square_ones_in_doubt(source, target, word, bias, tmp_path):
+    name, source = source[0], mlp(*source, bias)
+    target = mlp(*target, bias) if target else typed_mlp(bias)
+    unifreeze.save(tmp_path / "all", source, "")
+    for layouts in (None, {"wide": word}):
+        with pytest.raises(MismatchError, match=rf"Say '{word}' if.*\n  square.weight"):
+            unifreeze.transfer(source, target, layouts=layouts)
+        with pytest.raises(MismatchError, match=r"square\.weight"):
+            unifreeze.restore(tmp_path / "all", target, layouts=layouts)
+    with pytest.raises(SpecError, match="either way round"):
+        unifreeze.port("train square.weight[:1]", source, target)
+    # A bias shows which way round the oblong one is.
+    found, _ = unifreeze.transfer(source, target, layouts={"square" if bias else "**": word})
+    for layer, arrays in source.items():
+        expected = arrays[name].T if word == "transposed" else arrays[name]
+        np.testing.assert_array_equal(jax.tree.leaves(found[layer])[-1], expected)
+
+
+def test_a_matrix_with_no_bias_is_not_turned_round_to_make_it_fit():
+    source = {"w1.weight": noise(8, 4), "w2.weight": noise(4, 8)}
+    target = {"up": {"kernel": noise(4, 8)}, "down": {"kernel": noise(8, 4)}}
+    with pytest.raises(MismatchError, match="Check that the two are the same layer"):
+        unifreeze.transfer(source, target, rename={"w1": "down", "w2": "up"})
+
+
+def test_a_convolution_with_a_bias_shows_whose_dict_it_is():
+    source = {"a.weight": noise(2, 2, 3), "a.bias": noise(2, 1), "b.weight": noise(2, 2, 3)}
+    rngs = nnx.Rngs(0)
+    target = {
+        "a": nnx.Conv(2, 2, 3, rngs=rngs),
+        "b": nnx.ConvTranspose(2, 2, 3, padding="VALID", use_bias=False, rngs=rngs),
+    }
+    layer = eqx.nn.ConvTranspose1d(2, 2, 3, use_bias=False, key=jax.random.key(0))
+    layer, x = eqx.tree_at(lambda m: m.weight, layer, source["b.weight"]), noise(2, 4)
+    np.testing.assert_allclose(
+        unifreeze.transfer(source, target)[0]["b"](x.T).T, layer(x), atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("shape", [(3, 4), (3, 4, 1)])
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_depthwise_kernel_in_a_form_of_its_own(shape, bias):
+    source = {"conv.weight": noise(4, 1, 3)} | ({"conv.bias": noise(4)} if bias else {})
+    target = {"conv": {"kernel": noise(*shape)} | ({"bias": noise(4)} if bias else {})}
+    layouts = None
+    if len(shape) == 3 and not bias:  # So is a transposed convolution from 4 channels to 1.
+        with pytest.raises(MismatchError, match="Say 'conv' if"):
+            unifreeze.transfer(source, target)
+        layouts = {"conv": "conv"}
+    found = unifreeze.transfer(source, target, layouts=layouts)[0]["conv"]["kernel"]
+    np.testing.assert_array_equal(found.reshape(3, 4), source["conv.weight"][:, 0].T)
+
+
+def test_a_declared_convolution_is_no_stack():
+    source, target = {"a.weight": noise(4, 4, 4)}, {"a": {"kernel": noise(4, 4, 4)}}
+    for word, axes in (("conv", (2, 1, 0)), ("transposed", (0, 2, 1))):
+        with pytest.raises(MismatchError, match=f"Say '{word}' if"):
+            unifreeze.transfer(source, target)
+        found = unifreeze.transfer(source, target, layouts={"a": word})[0]["a"]["kernel"]
+        np.testing.assert_array_equal(found, source["a.weight"].transpose(axes))
+
+
+def stacked(layers, name, axis):
+    """Blocks that are given as (in, out) matrices and vectors, as a framework would stack them."""
+    names = {"kernel": name, "bias": "b" if name == "w" else "bias"}
+    return {
+        "blocks": {
+            layer: {
+                names[own]: np.stack([x.T if name == "weight" else x for x in arrays], axis)
+                for own, arrays in leaves.items()
+            }
+            for layer, leaves in layers.items()
+        }
+    }
+
+
+@pytest.mark.parametrize("is_known", [False, True])
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize(("depth", "width", "hidden"), [(3, 4, 6), (3, 4, 4), (4, 4, 6), (4, 4, 4)])
+def test_a_stack_on_axis_one_is_right_or_refused(depth, width, hidden, bias, is_known, monkeypatch):
+    """With `is_known`, the view gives each side's true axis, as it does for boxes that name it."""
+    layers = {}
+    for layer, shape in (("up", (width, hidden)), ("down", (hidden, width))):
+        layers[layer] = {"kernel": noise(depth, *shape)}
+        layers[layer] |= {"bias": noise(depth, shape[1])} if bias else {}
+    forms = list(itertools.product(("kernel", "w", "weight"), (0, 1)))
+    for ours, theirs in itertools.product(forms, forms):
+        axes, seen = (ours[1], theirs[1]), {}
+
+        def true_axis(stacks, node, axes=axes, seen=seen):
+            return Stack(axes[seen.setdefault(stacks, len(seen))], depth)
+
+        if is_known:
+            monkeypatch.setattr(Stacks, "_find", true_axis)
+        elif depth == width == hidden:
+            continue  # It is a stack on axis 0 for all that anyone can see.
+        expected = stacked(layers, *theirs)
+        try:
+            found, _ = unifreeze.transfer(
+                stacked(layers, *ours), jax.tree.map(np.zeros_like, expected)
+            )
+        except MismatchError:
+            is_cube = depth == width == hidden and not bias  # A 1-D convolution, perhaps.
+            assert axes[0] != axes[1] or is_cube or (axes == (1, 1) and not is_known), (
+                ours,
+                theirs,
+            )
+        else:
+            assert eqx.tree_equal(found, expected), (ours, theirs)
+
+
+def test_a_tie_of_which_the_backend_says_nothing_more():
+    rngs = nnx.Rngs(0)
+    options = {"padding": "VALID", "use_bias": False, "rngs": rngs}
+    source = nnx.Dict(
+        a=nnx.Conv(2, 2, 3, **options),
+        b=nnx.ConvTranspose(2, 2, 3, transpose_kernel=True, **options),
+    )
+    source.b.kernel = source.a.kernel
+    options = {"use_bias": False, "key": jax.random.key(0)}
+    target = {
+        "a": eqx.nn.Conv1d(2, 2, 3, **options),
+        "b": eqx.nn.ConvTranspose1d(2, 2, 3, **options),
+    }
+    with pytest.raises(MismatchError, match=r"tied between layers.*\n  b.weight"):
+        unifreeze.transfer(source, target)
+    found, _ = unifreeze.transfer(source, target, layouts={"b": "conv_transpose_kernel"})
+    x = noise(4, 2)
+    for name in "ab":
+        np.testing.assert_allclose(found[name](x.T).T, source[name](x), atol=1e-5)

@@ -186,10 +186,15 @@ def looks_ordinary(layer, source, target):
     in_torch = {"weight": (layer.inputs, layer.outputs // layer.groups, *layer.window)}
     if any(form.backend == "equinox" and form.shapes == in_torch for form in dicts):
         return source.backend != target.backend
-    # Two dicts of an ordinary convolution, or of stacked linear layers, with no name to say more.
-    if len(dicts) < 2 or layer.name not in OTHER_NAMES:
+    if len(dicts) < 2:
         return False
-    return any(None is not read(source) == read(target) for read in (_as_convolution, _as_stack))
+    # Two dicts of an ordinary convolution, or of stacked linear layers, with no name to say more.
+    is_unnamed = layer.name in OTHER_NAMES
+    if is_unnamed and None is not _as_convolution(source) == _as_convolution(target):
+        return True
+    # No name tells Equinox's dict from PyTorch's, in which this would be no convolution.
+    is_unnamed = is_unnamed or "equinox" in (source.backend, target.backend)
+    return is_unnamed and None is not _as_stack(source) == _as_stack(target)
 
 
 def _as_stack(form):

@@ -68,6 +68,11 @@ class WeightLayout(NamedTuple):
         """Whether its layers have said what each of its axes counts."""
         return bool(self.types) and all(layer.axes for layer in self.types)
 
+    @property
+    def is_surely_stacked(self) -> bool:
+        """Whether it seems to be a stack, and the biases and scales around it are stacked too."""
+        return self.stack in self.spare
+
     def of_one_layer(self, axis: int, length: int) -> "WeightLayout":
         """The same for one of the `length` layers that are stacked on `axis`."""
         bias = self.bias or ()
@@ -113,7 +118,9 @@ def _layout(outline: Outline, i: int) -> WeightLayout:
     leaf, node = view.leaves[i], view.node(i)
     backend, typed = backend_named(leaf.backend), leaf.kind is not None
     category = _category(node, outline) if node.leaf == i else "plain"
-    layout = WeightLayout(family_of(backend), node.own, category, None, stack=_stack(outline, i))
+    layout = WeightLayout(
+        family_of(backend), node.own, category, None, guessed=leaf.guessed, stack=_stack(outline, i)
+    )
     if len({leaf.info.axes, *(use.axes for use in leaf.other_uses)} - {()}) > 1:
         # A convolution that is tied to a transposed one has no one order.
         return layout._replace(category="matrix", types=_types(leaf))

@@ -181,13 +181,18 @@ def _causes(question: Question, option: Option) -> Iterator[str]:
 def _choice(question: Question, options: list[Option]) -> str:
     """One sentence for all the options that move the array alike."""
     usable = [option for option in options if not option.stack_axes] or options[:1]
-    best = [option for option in usable if "loose" not in option.unsupported] or usable
+    best = [option for option in usable if not _is_far_fetched(option)] or usable
     meaning = ", or ".join(dict.fromkeys(_described(question, option) for option in best))
     if usable[0].stack_axes:
         return f"Move the source's layers to the target's axis yourself if it is {meaning}."
     if fix := _fix(question, best[0]):
         return f"Say {fix} if it is {meaning}."
     return f"Put it in the target's order yourself, and say 'same', if it is {meaning}."
+
+
+def _is_far_fetched(option: Option) -> bool:
+    has_heads = option.readings is not None and all(x.has_heads for x in option.readings)
+    return has_heads or "loose" in option.unsupported
 
 
 def _described(question: Question, option: Option) -> str:

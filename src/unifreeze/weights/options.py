@@ -21,7 +21,9 @@ LAYOUTS = ("same", "transposed", *CONVOLUTIONS)
 Declared = str | tuple[str, str]
 """One of `LAYOUTS`, or one of `CONVOLUTIONS` for each side."""
 
-Unusual = Literal["transposed", "untransposed", "stacked", "reversed", "namesake", "loose"]
+Unusual = Literal[
+    "transposed", "untransposed", "stacked", "stacked oddly", "reversed", "namesake", "loose"
+]
 
 
 class Question(NamedTuple):
@@ -120,7 +122,9 @@ def _as_weight(question: Question, side: int) -> Stored:
         if other.layout.name == "weight":
             return array
         order = None  # It may be a norm with two axes after all, which is copied as it is.
-    return array._replace(layout=layout._replace(category="matrix", order=order, guessed=True))
+    # A norm with such a weight would be a stack of norms, which is no sign if it is no norm.
+    stack = layout.stack if layout.category == "table" else None
+    return array._replace(layout=layout._replace(category="matrix", order=order, stack=stack))
 
 
 def are_alike(question: Question) -> bool:
@@ -146,8 +150,8 @@ def fitting(question: Question, biases: bool = True) -> Iterator[Option]:
     sides = [_left_open(question, side, words and words[side], biases) for side in (0, 1)]
     # Two layers that have said what they are need not be of one kind.
     may_differ = bool(words) or all(len(x.types) == 1 for x in (a, b))
-    for pair in itertools.product(*sides):
-        ours, theirs = pair
+    for ours, theirs in itertools.product(*sides):
+        pair = ours, theirs
         is_one_layer = len(ours.layers) == len(theirs.layers) and ours.groups == theirs.groups
         if not (is_one_layer and (may_differ or bool(ours.form) == bool(theirs.form))):
             continue
@@ -158,13 +162,12 @@ def fitting(question: Question, biases: bool = True) -> Iterator[Option]:
 
 
 def _fit(question: Question, pair: tuple[Reading, Reading]) -> tuple[Move, list[Unusual]] | None:
-    """It is `loose` if an axis of length 1 counts one thing on one side and another on the other."""
+    """It is `loose` if an axis of length 1 does not count the same thing on both sides."""
     ours, theirs = pair
     if question.grows and ours.groups > 1:
         return None
     if move := move_between(pair, question.shapes, question.grows):
-        are_heads = not any(x.has_window or len(x.axes) - len(x.layers) == 2 for x in pair)
-        is_loose = are_heads and question.is_shuffled and not any(x.is_typed for x in pair)
+        is_loose = question.is_shuffled and all(x.has_heads and not x.is_typed for x in pair)
         return move, ["loose"] if is_loose else []
     is_usual = ours.layers == theirs.layers and not any(x.form or x.is_reversed for x in pair)
     if is_usual and not all(x.is_typed for x in pair):
@@ -194,8 +197,9 @@ def _left_open(question: Question, side: int, word: str | None, biases: bool) ->
         tests.append(lambda x: x.form == word)
     if biases and (bias := layout.bias):
         tests.append(lambda x: x.fits_bias(shape, bias))
-    if layout.stack in layout.spare and not other.layout.types and len(shape) == len(other.shape):
-        # The biases and scales around it are stacked too.
+    # Attention heads can look like a stack, so the other side must leave room for one.
+    has_room = len(shape) == len(other.shape) or other.layout.is_surely_stacked
+    if layout.is_surely_stacked and has_room and not other.layout.types:
         tests.append(lambda x: not set(x.layers).isdisjoint(layout.spare))
     found = readings(Stored(layout, shape))
     for test in tests:
@@ -213,8 +217,10 @@ def _unsupported(
             yield "transposed"
         if not is_transposed and any(x.named_transposed == "surely" for x in layouts):
             yield "untransposed"
-    if pair[0].layers and not _is_stack_supported(layouts, pair):
+    if pair[0].layers and not _is_stack_supported(question, pair):
         yield "stacked"
+        if is_declared and any(x.layers != (0,) for x in pair):
+            yield "stacked oddly"
     for side, (layout, reading) in enumerate(zip(layouts, pair, strict=True)):
         if reading.is_reversed and not reversal_sign(question, side, reading):
             yield "reversed"
@@ -239,16 +245,15 @@ def reversal_sign(question: Question, side: int, reading: Reading) -> str | None
     return None
 
 
-def _is_stack_supported(
-    layouts: tuple[WeightLayout, WeightLayout], pair: tuple[Reading, Reading]
-) -> bool:
+def _is_stack_supported(question: Question, pair: tuple[Reading, Reading]) -> bool:
     """One side must show its layers. The other has them there too, or in front."""
     shown, usual = [], []
-    for layout, reading in zip(layouts, pair, strict=True):
+    for (layout, shape), reading in zip(question.sides, pair, strict=True):
         signs = layout.spare if layout.stack is None else (layout.stack,)
         leads = reading.layers[-1] == len(reading.layers) - 1 and (not signs or 0 in signs)
-        is_typed = reading.is_typed or layout.typed
-        shown.append((leads and is_typed) or any(reading.layers == (axis,) for axis in signs))
+        by_bias = len(bias := layout.bias or ()) > 1 and reading.fits_bias(shape, bias)
+        has_spare = reading.is_typed or layout.typed or (by_bias and len(reading.layers) == 1)
+        shown.append((leads and has_spare) or any(reading.layers == (axis,) for axis in signs))
         usual.append(shown[-1] or leads or pair[0].layers == pair[1].layers)
     return any(shown) and all(usual)
 

@@ -47,6 +47,10 @@ class Reading(NamedTuple):
     def has_window(self) -> bool:
         return "window" in self.axes or "flipped" in self.axes
 
+    @property
+    def has_heads(self) -> bool:
+        return self.axes.count("in") + self.axes.count("out") > 2
+
     def factors(self, shape: Shape) -> list[list[Factor]]:
         """The axes of an array of this shape, for each of `ROLES`."""
         found: dict[str, list[Factor]] = {role: [] for role in ROLES}
@@ -69,6 +73,8 @@ class Reading(NamedTuple):
         """Whether the bias has an element for each output of each layer."""
         layers, _, _, outputs = self.factors(shape)
         if any(bias[x.axis : x.axis + 1] != (x.length,) for x in layers):
+            return False
+        if len(bias) < len(layers) + self.axes.count("out"):
             return False
         return math.prod(bias) == math.prod(x.length for x in (*layers, *outputs))
 

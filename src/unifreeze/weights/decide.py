@@ -51,21 +51,28 @@ class Decider:
         blamed = {question: set(_contrary(question)) for question in questions}
         self._contrary = set[_Kind]().union(*blamed.values())
         self._oddities = {question for question, kinds in blamed.items() if kinds}
-        self._answer = functools.cache(_answer)
+        self._answer = functools.cache(self._find_answer)
 
     def move(
         self, source: Stored, target: Stored, declared: Declared | None, grow: bool = False
     ) -> Move | None:
         """`None` if the shapes fit in no way. Raises `Doubt`."""
-        asked = Question(source, target)
+        answer = self._answer(Question(source, target), declared, grow)
+        if isinstance(answer, str):
+            raise Doubt(answer)
+        return answer
+
+    def _find_answer(
+        self, asked: Question, declared: Declared | None, grow: bool
+    ) -> Move | str | None:
         ours, theirs = (
             asked not in self._oddities and _kind(asked, side) in self._contrary for side in (0, 1)
         )
         sides = self._with_known_stack(asked, 0), self._with_known_stack(asked, 1)
-        answer = self._answer(Question(*sides, declared, grow, (ours, theirs)))
-        if isinstance(answer, str):
-            raise Doubt(answer)
-        return answer
+        question = Question(*sides, declared, grow, (ours, theirs))
+        if not (options := plausible(question)):
+            return None
+        return _agreed(question, options) or _doubt(as_weights(question) or question, options)
 
     def _with_known_stack(self, question: Question, side: int) -> Stored:
         layout, shape = question.sides[side]
@@ -106,12 +113,6 @@ def _contrary(question: Question) -> Iterator[_Kind]:
         yield from (_kind(question, side) for side in (0, 1))
     elif all(ours.is_reversed or theirs.is_reversed for ours, theirs in matrices):
         yield from (_kind(question, s) for s in (0, 1) if any(x[s].is_reversed for x in matrices))
-
-
-def _answer(question: Question) -> Move | str | None:
-    if not (options := plausible(question)):
-        return None
-    return _agreed(question, options) or _doubt(as_weights(question) or question, options)
 
 
 def _agreed(question: Question, options: list[Option]) -> Move | None:

@@ -53,7 +53,8 @@ class Move(NamedTuple):
     @property
     def shape(self) -> Shape:
         """Of the result, which is smaller than a target that grows."""
-        return tuple(math.prod(self.lengths[i] for i in axis) for axis in self.joined)
+        lengths = self.lengths
+        return tuple(math.prod(lengths[i] for i in axis) for axis in self.joined)
 
     @property
     def effect(self) -> tuple[Shape, tuple[tuple[int, int], ...]]:

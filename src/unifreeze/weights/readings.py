@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from unifreeze.backends.layouts import TRANSPOSED, Shape, Stored, WeightLayout, namesakes
-from unifreeze.backends.protocol import Backend
 from unifreeze.backends.registry import all_backends, backend_of_family, family_of
 from unifreeze.view.leaf import Axis, Order
 from unifreeze.weights.moves import Factor, Move, matched
@@ -122,13 +121,6 @@ def with_windows(axes: tuple[Axis, ...], rank: int) -> tuple[Axis, ...]:
     return tuple(axis for axis in axes for _ in range(1 if axis in ("in", "out") else rank - 2))
 
 
-def transposed_forms(backend: Backend, order: Order | None) -> dict[str, tuple[Axis, ...]]:
-    """A backend that has no form of its own stores it as it does any convolution."""
-    if backend.transposed_axes or order is None:
-        return dict(backend.transposed_axes)
-    return {TRANSPOSED[0]: USUAL_AXES[order]}
-
-
 def has_foreign_name(layout: WeightLayout) -> bool:
     """Whether it is not called what its framework calls a weight, so is of someone's own layer."""
     usual = backend_of_family(layout.family).weight_name
@@ -147,27 +139,41 @@ def _of_one_layer(layout: WeightLayout, rank: int) -> Iterator[Reading]:
     if layout.category == "table":
         yield from [Reading(("out", "in"), family, is_typed=True)] * (rank == 2)
         return
+    # A layer may have told its kind without its axes, as in the files of earlier releases.
     kind = layout.layer if layout.typed and not layout.types else None
-    is_conv = kind in ("conv", *TRANSPOSED) or bool(layout.types)
+    if kind not in TRANSPOSED:
+        is_conv = kind == "conv" or bool(layout.types)
+        for reading in _untransposed(layout, rank):
+            if reading.has_window if is_conv else not (kind == "linear" and reading.has_window):
+                yield reading._replace(is_typed=kind == "conv")
+    if rank > 2 and kind not in ("linear", "conv"):
+        for reading in _transposed(layout, rank):
+            if kind not in TRANSPOSED or reading.form == kind:
+                yield reading._replace(is_typed=kind in TRANSPOSED)
+
+
+def _untransposed(layout: WeightLayout, rank: int) -> Iterator[Reading]:
     for order in sorted(USUAL_AXES, key=lambda order: order != layout.order):
         is_reversed = layout.order not in (None, order)
-        is_open = not is_reversed or has_foreign_name(layout)
-        usual = Reading(with_windows(USUAL_AXES[order], rank), family, is_reversed=is_reversed)
-        if rank == 2 and not is_conv and (is_open or not layout.typed):
-            yield usual
-        if rank > 2 and is_open and kind not in ("linear", *TRANSPOSED):
-            yield usual
-        if order == "in_out" and is_open and not is_conv:
-            for inputs in range(1, rank) if rank > 2 else ():  # With axes for attention heads.
+        if is_reversed and not has_foreign_name(layout) and (rank > 2 or layout.typed):
+            continue
+        axes = with_windows(USUAL_AXES[order], rank)
+        yield (usual := Reading(axes, layout.family, is_reversed=is_reversed))
+        if order == "in_out" and rank > 2:  # A linear layer with axes for attention heads.
+            for inputs in range(1, rank):
                 yield usual._replace(axes=("in",) * inputs + ("out",) * (rank - inputs))
-    if rank > 2 and kind != "linear":
-        own = backend_of_family(family)
-        for backend in (own, *(namesakes(own, all_backends()) if layout.guessed else ())):
-            name = family if backend is own else family_of(backend)
-            for form, axes in transposed_forms(backend, layout.order).items():
-                if kind not in TRANSPOSED or form == kind:
-                    groups = 0 if backend.transposed_groups else 1
-                    yield Reading(with_windows(axes, rank), name, form, groups)
+
+
+def _transposed(layout: WeightLayout, rank: int) -> Iterator[Reading]:
+    own = backend_of_family(layout.family)
+    for backend in (own, *(namesakes(own, all_backends()) if layout.guessed else ())):
+        family = layout.family if backend is own else family_of(backend)
+        forms = backend.transposed_axes
+        if not forms and layout.order:  # It stores one as it does any other convolution.
+            forms = {TRANSPOSED[0]: USUAL_AXES[layout.order]}
+        for form, axes in forms.items():
+            groups = 0 if backend.transposed_groups else 1
+            yield Reading(with_windows(axes, rank), family, form, groups)
 
 
 def _with_groups(reading: Reading, shape: Shape) -> list[Reading]:

@@ -213,12 +213,10 @@ def test_brackets_may_follow_a_row_or_a_slice_of_a_list():
     )
 
 
-def test_a_stack_on_another_axis_must_be_declared():
+def test_a_stack_on_another_axis_is_found_or_declared():
     params = model({"blocks": jax.tree.map(lambda x: np.moveaxis(x, 0, 1), block(12))})
-    with pytest.raises(SpecError, match="stacked blocks axis 0"):
-        unifreeze.plan(params, "train blocks[-2:]")
-    for name in ("blocks", "@blocks"):
-        found = elements(params, f"stacked blocks axis 1; train {name}[-2:]")["blocks"]
+    for name, line in itertools.product(("blocks", "@blocks"), ("", "stacked blocks axis 1;")):
+        found = elements(params, f"{line} train {name}[-2:]")["blocks"]
         assert all(x[:, 10:].all() and not x[:, :10].any() for x in jax.tree.leaves(found))
     with pytest.raises(SpecError, match="no common length on axis 0"):
         unifreeze.plan(params, "stacked blocks axis 0; train blocks[-2:]")

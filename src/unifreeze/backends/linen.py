@@ -16,7 +16,7 @@ from unifreeze.backends.protocol import (
     read_children,
 )
 from unifreeze.view.leaf import Axis, Statistic
-from unifreeze.view.stacks import NORM_LAYER
+from unifreeze.view.stack_names import NORM_LAYER
 
 _STATISTICS = "batch_stats"
 

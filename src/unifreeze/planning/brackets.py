@@ -5,11 +5,14 @@ from collections.abc import Hashable, Sequence
 
 from unifreeze.planning.cursor import BlockPosition, Cursor, Refusal
 from unifreeze.planning.indexing import OutOfRange, axis_runs, pick
-from unifreeze.spec.syntax import Bound, Index, Slice
+from unifreeze.spec.syntax import Bound, Index, Slice, Step
 from unifreeze.text import abridged
+from unifreeze.view import stack_doubts
 from unifreeze.view.blocks import Block, stack_blocks
 from unifreeze.view.node import Node, holding_parameters
 from unifreeze.view.outline import Outline
+from unifreeze.view.stack_names import counted_by_name, names_several_layers
+from unifreeze.view.stacks import Stack, Stacking, nearest
 
 
 class Members:
@@ -63,23 +66,68 @@ class Members:
         return abridged(list(map(str, self.numbers)), 20)
 
 
+class DefinedMembers(Members):
+    """The matches of a role's definition. Each keeps the slices that its selector took."""
+
+    def __init__(self, name: str, run: Hashable, matches: Sequence[Sequence[Cursor]]) -> None:
+        super().__init__(name, run, [Block(tuple(c.node for c in found)) for found in matches])
+        self._matches = matches
+
+    def _enter(self, cursor: Cursor, positions: Sequence[int], void: bool) -> list[Cursor]:
+        return [
+            found
+            for i in positions
+            for match in self._matches[i]
+            for found in cursor._replace(cuts=match.cuts).into(
+                Block((match.node,)), BlockPosition(self.run, i), void=void
+            )
+        ]
+
+
 class Brackets:
     def __init__(self, outline: Outline) -> None:
         self._outline = outline
         self._view = outline.view
+        self.used: dict[Stack, None] = {}
+        """The stacks that brackets have counted."""
         self._family = functools.cache(self._read_family)
 
-    def members(self, cursor: Cursor) -> Members | None:
+    def members(self, cursor: Cursor, step: Step) -> Members | None:
         """What the cursor's list, family or stack holds."""
-        node = cursor.node
-        if cursor.stem is not None:
-            return self._family(node, cursor.stem)
-        stack = self._outline.stacks.at(node) if node.children else None
-        if "" in node.families and node not in self._outline.stacks.declared:
-            return self._family(node, "")
-        if stack is not None and not any(axis == stack.axis for axis, _ in cursor.cuts):
-            return Members(str(node), node, stack_blocks(node, stack))
-        return None
+        if self.is_listed(cursor):
+            return self._family(cursor.node, cursor.stem or "")
+        stack = self.stack(cursor, step)
+        return stack and Members(str(cursor.node), cursor.node, stack_blocks(cursor.node, stack))
+
+    def is_listed(self, cursor: Cursor) -> bool:
+        """Whether the cursor is on a list or a family."""
+        is_list = "" in cursor.node.families and cursor.node not in self._outline.stacks.declared
+        return cursor.stem is not None or is_list
+
+    def stack(self, cursor: Cursor, step: Step) -> Stack | None:
+        """The node's own stack, or else the nearest around it that no brackets have taken."""
+        node, taken = cursor.node, cursor.indexed_axes
+        stacks, in_doubt = self._outline.stacks.of(node) if node.children else Stacking()
+        if in_doubt and not any(reading.axis in taken for reading in in_doubt):
+            problem = f"it is in doubt how '{node}' is stacked"
+            raise Refusal(step, problem, stack_doubts.about_axis(in_doubt))
+        free = [stack for stack in stacks if stack.axis not in taken]
+        stack = nearest(node, free)
+        if stack is None:
+            return None
+        around = [other for other in free if other.node.arrays > stack.node.arrays]
+        if around and stack.evidence == "weak shapes" and stack.counts is None:
+            # The third axis of these matrices may count attention heads.
+            outer = around[-1]
+            if outer.evidence != "declared":
+                problem = f"it is in doubt whether '{node}' has a stack of its own"
+                raise Refusal(step, problem, stack_doubts.about_nesting(stack, outer))
+            stack = outer
+        if stack.node.arrays > node.arrays and (promised := _promised(node, stack)):
+            problem = f"'{node}' is named for several {promised}, but shows no axis for them"
+            raise Refusal(step, problem, stack_doubts.about_missing(node, stack))
+        self.used[stack] = None
+        return stack
 
     def apply(self, cursor: Cursor, index: Index) -> list[Cursor]:
         node = cursor.node
@@ -91,7 +139,7 @@ class Brackets:
             )
         if cursor.stem is not None and node.bare_member(cursor.stem):
             _refuse_skipping_bare(node, cursor.stem, index)
-        if members := self.members(cursor):
+        if members := self.members(cursor, index):
             return members.picked(cursor, index)
         if node.leaf is not None:
             return [self._slice(cursor, index)]
@@ -123,7 +171,7 @@ class Brackets:
     def _slice(self, cursor: Cursor, index: Index) -> Cursor:
         shape = self._view.leaf(cursor.node).shape
         # After `blocks[i]` on a stack, the axes are those of one layer's array.
-        used = {axis for axis, _ in cursor.cuts}
+        used = {axis % len(shape) for axis in cursor.indexed_axes if shape}
         axes = [axis for axis in range(len(shape)) if axis not in used]
         described = f"Its shape is {tuple(shape[axis] for axis in axes)}."
         if len(index.items) > len(axes):
@@ -135,6 +183,14 @@ class Brackets:
             raise Refusal(index, problem, described) from None
         void = cursor.void or not all(runs for _, runs in cuts)
         return cursor._replace(cuts=(*cursor.cuts, *cuts), void=void)
+
+
+def _promised(node: Node, around: Stack) -> str | None:
+    """What the node's name says that it holds several of, if the stack around it counts others."""
+    if names_several_layers(node):
+        return None if around.may_count_layers else "layers"
+    counted = counted_by_name(node)
+    return None if counted in ("layers", around.counts) else counted
 
 
 def refuse_slicing_twice(cursors: Sequence[Cursor], first: Index) -> None:

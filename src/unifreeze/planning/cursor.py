@@ -35,6 +35,11 @@ class Cursor(NamedTuple):
     def family(self) -> Family:
         return self.node.families.get(self.stem or "", {})
 
+    @property
+    def indexed_axes(self) -> tuple[int, ...]:
+        """The axes that brackets have taken so far."""
+        return tuple(axis for axis, _ in self.cuts)
+
     def to(self, node: Node, *, naming: bool = False) -> "Cursor":
         named = self.named or (naming and node.is_collection)
         return Cursor(node, self.cuts, self.place, None, named, False, self.void)

@@ -6,6 +6,7 @@ from unifreeze.planning.select import Matcher
 from unifreeze.spec.rules import Rules
 from unifreeze.spec.syntax import Stacked
 from unifreeze.view.outline import Outline
+from unifreeze.view.stack_names import counted_by_name
 from unifreeze.view.stacks import Stack
 from unifreeze.view.view import View
 
@@ -21,9 +22,11 @@ def declared_outline(view: View, rules: Rules) -> Outline:
             errors.report(selector, failure)
             continue
         for node in nodes:
-            examples = {view.leaf(n).shape[axis : axis + 1]: n for n in view.parameters(node)}
-            if len(examples) == 1 and (length := next(iter(examples))) and length[0]:
-                declared[node] = Stack(axis, length[0])
+            examples = {view.leaf(n).shape[axis:][:1]: n for n in view.parameters(node)}
+            is_inside = all(-len(view.leaf(n).shape) <= axis for n in view.parameters(node))
+            if len(examples) == 1 and is_inside and (length := next(iter(examples))) and length[0]:
+                counts = counted_by_name(node) or "layers"
+                declared[node] = Stack(axis, length[0], node, counts, "declared")
                 continue
             shapes = [f"'{n}' is {view.leaf(n).shape}" for n in list(examples.values())[:3]]
             problem = f"the parameters of '{node}' have no common length on axis {axis}"

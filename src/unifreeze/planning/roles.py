@@ -20,8 +20,9 @@ def of_kind(outline: Outline, cursor: Cursor, role: Role) -> list[Cursor]:
     ]
 
 
-def blocks(outline: Outline, scope: Node, role: Role) -> Members:
-    runs = outline.runs.main(scope)
+def blocks(outline: Outline, cursor: Cursor, role: Role) -> Members:
+    scope = cursor.node
+    runs = outline.runs.without(*cursor.indexed_axes).main(scope)
     if not runs:
         raise Refusal(
             role,
@@ -42,6 +43,10 @@ def blocks(outline: Outline, scope: Node, role: Role) -> Members:
             role,
             f"several runs of blocks compete for @blocks: {found}",
             f"Write {' or '.join(choices)}.",
+        )
+    if runs[0].doubt:
+        raise Refusal(
+            role, f"it is in doubt what the blocks of {_describe(scope)} are", runs[0].doubt
         )
     return Members(f"@blocks ({runs[0]})", runs[0].parent, runs[0].blocks)
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from unifreeze.errors import SpecError
 from unifreeze.planning import lint
-from unifreeze.planning.cursor import BlockPosition, Cursor
+from unifreeze.planning.block_places import placed
+from unifreeze.planning.cursor import Cursor, NoMatch, Refusal
 from unifreeze.planning.declared import declared_outline
 from unifreeze.planning.match_errors import MatchErrors
 from unifreeze.planning.select import Matcher
@@ -15,10 +16,8 @@ from unifreeze.regions.grid import Pick
 from unifreeze.regions.intervals import Cuts
 from unifreeze.spec.rules import Rules
 from unifreeze.spec.syntax import EVERYTHING, FROZEN, Definition, Name, Role, Rule, Selector
-from unifreeze.view.blocks import Block, competing
 from unifreeze.view.leaf import LeafType
 from unifreeze.view.node import Node
-from unifreeze.view.paths import common_prefix
 from unifreeze.view.view import View
 
 _MOST_NOTES = 20
@@ -69,7 +68,7 @@ class RuleMatches:
         excepted = self._excepted(rule, hits)
         hits = [hit for hit in hits if not hit.void]
         if rule.decay is not None and hits and not any(hit.place for hit in hits):
-            hits = list(self._placed(hits, rule))
+            hits = self._placed(hits, rule)
         self.spared.update(hit.node for hit in hits if hit.node in excepted)
         selected = bool(hits)
         hits = [
@@ -146,26 +145,12 @@ class RuleMatches:
                 )
         return excepted
 
-    def _placed(self, hits: list[Cursor], rule: Rule) -> Iterator[Cursor]:
-        """Give hits their places in the main run, for a rule that does not count blocks itself."""
-        scope = common_prefix(hit.node.lineage() for hit in hits)[-1]
-        selected = {hit.node for hit in hits}
-        runs = self.outline.runs.under(scope)
-        runs = competing([run for run in runs if any(n in selected for n, *_ in run.leaves())])
-        if len(runs) != 1:
-            problem = f"'decay' finds {'several runs of' if runs else 'no'} blocks in this rule"
-            advice = "Select the blocks with brackets, as in 'train @blocks[:] decay 0.8'."
-            self._errors.add(problem, rule.selection.selectors[0].span, advice)
-            return
-        blocks = defaultdict(list)
-        for leaf, layer, position in runs[0].leaves():
-            blocks[leaf].append((Block((leaf,), layer), BlockPosition(None, position)))
-        for hit in hits:
-            if hit.node not in blocks:
-                yield hit
-            for block, place in blocks.get(hit.node, ()):
-                if block.layer is None or block.layer.meets(hit.cuts):
-                    yield from hit.into(block, place)
+    def _placed(self, hits: list[Cursor], rule: Rule) -> list[Cursor]:
+        try:
+            return placed(self._errors.matcher, hits)
+        except (NoMatch, Refusal) as failure:
+            self._errors.report(rule.selection.selectors[0], failure)
+            return []
 
 
 def _optional_bias(selector: Selector) -> Selector:

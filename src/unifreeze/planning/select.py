@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from unifreeze.planning import roles
-from unifreeze.planning.brackets import Brackets, Members, refuse_slicing_twice
+from unifreeze.planning.brackets import Brackets, DefinedMembers, Members, refuse_slicing_twice
 from unifreeze.planning.cursor import (
     Cursor,
     NoMatch,
@@ -15,7 +15,7 @@ from unifreeze.planning.cursor import (
     outermost,
     unique,
 )
-from unifreeze.regions.intervals import Layer
+from unifreeze.regions.intervals import cuts_in_rank
 from unifreeze.spec.selectors import MAX_DEPTH
 from unifreeze.spec.syntax import (
     Choice,
@@ -29,7 +29,6 @@ from unifreeze.spec.syntax import (
     Step,
 )
 from unifreeze.text import did_you_mean, first_few
-from unifreeze.view.blocks import Block
 from unifreeze.view.node import number
 from unifreeze.view.outline import Outline
 
@@ -48,7 +47,11 @@ class Matcher:
     def leaves(self, selector: Selector) -> list[Cursor]:
         """A cursor on each leaf that `selector` matches. Raises `NoMatch` or `Refusal`."""
         found = (c.to(leaf) for c in self.nodes(selector) for leaf in c.node.leaves())
-        return unique(found)
+        return unique(self._counting_from_front(c) if c.cuts else c for c in found)
+
+    def _counting_from_front(self, cursor: Cursor) -> Cursor:
+        rank = len(self._view.leaf(cursor.node).shape)
+        return cursor._replace(cuts=cuts_in_rank(cursor.cuts, rank))
 
     def nodes(self, selector: Selector) -> list[Cursor]:
         """A cursor on each subtree that `selector` matches."""
@@ -179,25 +182,25 @@ class Matcher:
             expanded += [cursor.to(n, naming=True) for ns in cursor.family.values() for n in ns]
         return expanded
 
-    def _is_defined(self, role: Role) -> bool:
+    def defines(self, role: Role) -> bool:
         """Inside its own definition, a role has its built-in meaning."""
         return role.name in self._definitions and self._defining[-1:] != [role.name]
 
     def _is_run(self, role: Role, after: Step | None) -> bool:
-        return role.name == "blocks" or (self._is_defined(role) and isinstance(after, Index))
+        return role.name == "blocks" or (self.defines(role) and isinstance(after, Index))
 
     def _run(self, cursors: list[Cursor], role: Role, index: Index | None) -> list[Cursor]:
         def within(cursor: Cursor) -> list[Cursor]:
-            if self._is_defined(role):
+            if self.defines(role):
                 members = self._defined_members(cursor, role)
             else:
-                members = roles.blocks(self.outline, cursor.node, role)
+                members = roles.blocks(self.outline, cursor, role)
             return members.every(cursor) if index is None else members.picked(cursor, index)
 
         return any_of(outermost(cursors), within)
 
     def _role(self, cursors: list[Cursor], role: Role) -> list[Cursor]:
-        if self._is_defined(role):
+        if self.defines(role):
             defined = self._expand(self._definition(role), role)
             return [found for cursor in cursors for found in narrow(defined, cursor)]
         if role.name in roles.KINDS:
@@ -248,17 +251,33 @@ class Matcher:
 
     def _defined_members(self, scope: Cursor, role: Role) -> Members:
         """A defined role as a run: its matches in order, with lists and stacks opened."""
-        blocks: dict[object, Block] = {}
+        blocks: dict[object, list[Cursor]] = {}
         for cursor in self._definition(role):
-            members = None if cursor.place else self._brackets.members(cursor)
-            for found in narrow(members.every(cursor) if members else [cursor], scope):
+            for found in narrow(self._opened(cursor, role), scope):
                 if found.void:
                     continue
-                layer = next((Layer(axis, runs[0][0]) for axis, runs in found.cuts), None)
-                key = found.place or found.node
-                if found.node.leaf is not None and (found.by_kind or (layer and not found.place)):
+                is_slice = found.cuts and not found.place
+                if found.node.leaf is not None and (found.by_kind or is_slice):
                     raise Refusal(role, f"{role} has no blocks to count", "It is made of arrays.")
-                blocks[key] = Block((*blocks.get(key, Block(())).nodes, found.node), layer)
+                blocks.setdefault(found.place or found.node, []).append(found)
         if not blocks:
             raise NoMatch(role, [scope.node])
-        return Members(str(role), role.name, list(blocks.values()))
+        return DefinedMembers(str(role), role.name, list(blocks.values()))
+
+    def _opened(self, cursor: Cursor, role: Role) -> list[Cursor]:
+        """The members of the list or stack that a definition names, or else that match itself."""
+        if cursor.place:
+            return [cursor]
+        stack = None if self._brackets.is_listed(cursor) else self._brackets.stack(cursor, role)
+        if stack and stack.node.arrays > cursor.node.arrays:
+            if not stack.may_count_layers:
+                return [cursor]
+            if stack.counts is None and stack.node.arrays == self._view.root.arrays:
+                raise Refusal(
+                    role,
+                    f"it is in doubt whether '{cursor.node}' is one block of {role} or several",
+                    f"For {stack.length}, add the line 'stacked {cursor.node} axis {stack.axis}'. "
+                    "If that axis counts an ensemble, pick each block with brackets: NAME[:].",
+                )
+        members = self._brackets.members(cursor, role)
+        return members.every(cursor) if members else [cursor]

@@ -25,9 +25,18 @@ class Layer(NamedTuple):
     def cuts(self) -> Cuts:
         return ((self.axis, ((self.position, self.position + 1),)),)
 
+    def in_rank(self, rank: int) -> "Layer":
+        """The same in an array of this rank, with an axis that does not count from the end."""
+        return self._replace(axis=self.axis % rank) if self.axis < 0 < rank else self
+
     def meets(self, cuts: Iterable[tuple[int, Intervals]]) -> bool:
         """Whether `cuts` take any of this layer."""
         return all(contains(runs, self.position) for axis, runs in cuts if axis == self.axis)
+
+
+def cuts_in_rank(cuts: Cuts, rank: int) -> Cuts:
+    """The same for an array of this rank, with no axis that counts from the end."""
+    return tuple((axis % rank if axis < 0 < rank else axis, runs) for axis, runs in cuts)
 
 
 def contains(runs: Intervals, position: int) -> bool:

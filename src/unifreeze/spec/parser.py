@@ -125,7 +125,7 @@ def _statement(scanner: Scanner) -> Statement:
         selectors = parse_selectors(scanner)
         if not scanner.match(_AXIS):
             raise scanner.expected("'axis'", "A stack is declared as 'stacked blocks axis 0'.")
-        return Stacked(selectors, _whole_number(scanner))
+        return Stacked(selectors, _whole_number(scanner, least=-1))
     raise scanner.expected("'train' or 'freeze'", _FORMS)
 
 
@@ -200,8 +200,8 @@ def _factor(scanner: Scanner) -> float:
     return factor
 
 
-def _whole_number(scanner: Scanner) -> int:
+def _whole_number(scanner: Scanner, least: int = 0) -> int:
     number, start = _number(scanner)
-    if not (0 <= number < 2**31 and number.is_integer()):
-        raise scanner.error(f"expected a whole number from 0 to {2**31 - 1:,}", start)
+    if not (least <= number < 2**31 and number.is_integer()):
+        raise scanner.error(f"expected a whole number from {least} to {2**31 - 1:,}", start)
     return int(number)

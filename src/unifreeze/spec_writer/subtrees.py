@@ -128,7 +128,9 @@ class Subtrees:
         if not (self._layered and node.children) or "" in node.families:
             return 0
         stack = self.outline.stacks.at(node)
-        return stack.length if stack and any(n.leaf in self._layered for n in node.walk()) else 0
+        if stack is None or stack.axis != 0:
+            return 0
+        return stack.length if any(n.leaf in self._layered for n in node.walk()) else 0
 
     def _kinds(self, node: Node) -> set[str]:
         kinds = self.outline.kinds

@@ -270,7 +270,7 @@ def _by_layer(outline: Outline, node: Node, wanted: dict[RuleOptions, Region]) -
     if not wanted or any(region.cut_axes != (0,) for region in wanted.values()):
         return False
     stack = outline.stacks.at(node)
-    return stack is not None and stack.length <= _MAX_LAYERS
+    return stack is not None and stack.axis == 0 and stack.length <= _MAX_LAYERS
 
 
 def _slices(region: Region, layer: int | None = None) -> Iterator[Index]:

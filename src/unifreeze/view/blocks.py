@@ -7,9 +7,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from unifreeze.regions.intervals import Layer
+from unifreeze.view import stack_doubts
 from unifreeze.view.kinds import Kinds
 from unifreeze.view.node import Node, stage_of
-from unifreeze.view.stacks import Stack, Stacks
+from unifreeze.view.stack_names import counted_by_name, holds_model_end, names_experts
+from unifreeze.view.stack_shapes import is_open_ended
+from unifreeze.view.stacks import Stack, Stacks, nearest
 from unifreeze.view.view import shared_chain
 
 _BLOCK_NAME = re.compile(r"block|layer|unit|resnet|^h$", re.IGNORECASE)
@@ -32,6 +35,8 @@ class Run(NamedTuple):
     size: int
     composite: bool
     """Whether its blocks are made of layers, and are not single layers themselves."""
+    doubt: str = ""
+    """If these need not be its blocks, what else may be, and how a spec says which."""
 
     @property
     def name(self) -> str:
@@ -70,13 +75,22 @@ def competing(runs: list[Run]) -> list[Run]:
     return sorted(filter(is_rival, runs), key=lambda run: -run.size)
 
 
+def _is_block_name(run: Run) -> bool:
+    return bool(_BLOCK_NAME.search(run.name)) and not _PART_NAME.search(run.name)
+
+
 def _is_head(run: Run) -> bool:
     """The layers of a classifier can outweigh all the convolutions before them."""
     return not run.composite and any(_HEAD_NAME.fullmatch(n.own) for n in run.parent.lineage())
 
 
 class RunFinder:
-    def __init__(self, stacks: Stacks, kinds: Kinds) -> None:
+    def __init__(self, stacks: Stacks, kinds: Kinds, ignored: frozenset[int] = frozenset()) -> None:
+        """The stacks on the `ignored` axes are not runs, so the search goes on inside them."""
+        self._ignored = ignored
+        self.without = functools.cache(
+            lambda *axes: RunFinder(stacks, kinds, ignored.union(axes)) if axes else self
+        )
         self._stacks = stacks
         self._kinds = kinds
         self._view = stacks.view
@@ -88,8 +102,8 @@ class RunFinder:
 
     def _search(self, node: Node) -> list[Run]:
         """The outermost runs at or under `node`."""
-        if stack := self._stacks.at(node):
-            return [self._stacked(node, stack)] if self._stacks_layers(node) else []
+        if stack := self._stack(node):
+            return [self._stacked(node, stack)] if self._stacks_layers(node, stack) else []
         runs: list[Run] = []
         for stem in (stem for stem in node.families if not stage_of(stem)):
             run = self._family(node, stem)
@@ -102,22 +116,65 @@ class RunFinder:
                 runs += self.under(child)
         return runs
 
-    def _stacks_layers(self, node: Node) -> bool:
+    def _stack(self, node: Node) -> Stack | None:
+        """The stack that may count the blocks of `node`. Of readings in doubt it is the first."""
+        stacks, in_doubt = self._stacks.of(node)
+        if self._ignored.isdisjoint(reading.axis for reading in in_doubt):
+            stacks += in_doubt[:1]
+        return nearest(
+            node, [x for x in stacks if x.may_count_layers and x.axis not in self._ignored]
+        )
+
+    def _stacks_layers(self, node: Node, stack: Stack) -> bool:
         """Bare 3-D weights may as well be attention heads, experts or 1-D convolutions."""
-        return (
-            self._kinds.matrices(node) < node.arrays
-            or any(
-                n in self._stacks.declared or _BLOCK_NAME.search(n.own) or _STACK_NAME.search(n.own)
-                for n in (*node.lineage(), *node.walk())
-            )
-            or all(self._view.leaf(leaf).kind for leaf in self._view.parameters(node))
+        return stack.evidence != "weak shapes" or any(
+            _BLOCK_NAME.search(n.own) or _STACK_NAME.search(n.own)
+            for n in (*node.lineage(), *node.walk())
         )
 
     def _stacked(self, node: Node, stack: Stack) -> Run:
-        composite = bool(node.layers()) or node in self._stacks.declared
-        return Run(node, "", stack_blocks(node, stack), node.size, composite)
+        composite = bool(node.layers()) or stack.evidence == "declared"
+        blocks = stack_blocks(node, stack)
+        return Run(node, "", blocks, node.size, composite, self._doubt_about(node, stack))
+
+    def _doubt_about(self, node: Node, stack: Stack) -> str:
+        """Whether the axis may count something else: an ensemble's members, or a cycle's turns."""
+        stacks, in_doubt = self._stacks.of(node)
+        if stack in in_doubt:
+            return stack_doubts.about_axis(in_doubt)
+        if stack.evidence == "declared":
+            return ""
+        is_named = stack.counts or counted_by_name(node) == "layers"
+        top = node if is_named else stack.node
+        runs = [run for run in self.without(stack.axis).main(top) if len(run.blocks) > 1]
+        inside = runs[0] if runs else None
+        is_everything = top.arrays == self._view.root.arrays and stack.evidence != "boxes"
+        is_network = is_open_ended(self._stacks.arrays(top, stacks))
+        if inside is None:
+            doubtful = not is_named and is_everything and (is_network or holds_model_end(top))
+        elif is_named:
+            doubtful = self._could_be_all_blocks(inside, top) or (is_everything and is_network)
+        else:
+            is_mapped = any(n.own.lower().startswith("vmap") for n in shared_chain(top))
+            doubtful = is_everything or is_mapped or is_network or holds_model_end(top)
+            doubtful = doubtful or _is_block_name(inside) or self._could_be_all_blocks(inside, top)
+        if not doubtful or inside is None:
+            return stack_doubts.about_meaning(stack, None, ()) if doubtful else ""
+        members = [block.nodes[0] for block in inside.blocks if block.layer is None]
+        return stack_doubts.about_meaning(stack, f"{inside}[:]", members)
+
+    def _could_be_all_blocks(self, run: Run, around: Node) -> bool:
+        """Whether a run inside a stack is made of whole blocks, and not of the parts of one."""
+        if run.blocks[0].layer is not None:
+            return _is_block_name(run)
+        if not run.composite or 2 * run.size <= around.size or _PART_NAME.search(run.name):
+            return False
+        is_large = not any(self._is_single(block.nodes[0]) for block in run.blocks)
+        return is_large and (_is_block_name(run) or self._are_blocks(run))
 
     def _family(self, parent: Node, stem: str) -> Run | None:
+        if names_experts(stem or parent.own):
+            return None
         members = [
             node
             for nodes in parent.families[stem].values()
@@ -142,7 +199,7 @@ class RunFinder:
         return Run(parent, stem, blocks, sum(n.size for n in members), members is composite)
 
     def _is_single(self, node: Node) -> bool:
-        return self._kinds.matrices(node) < 2 and self._stacks.at(node) is None
+        return self._kinds.matrices(node) < 2 and self._stack(node) is None
 
     def _beside_norms(self, layers: list[Node]) -> list[list[Node]]:
         """In a sequence of single layers, a norm goes with the layer that it is next to."""
@@ -204,19 +261,34 @@ class RunFinder:
         size = sum(found.size for found in inner)
         if 2 * size <= run.size:
             return run
-        return run._replace(blocks=tuple(b for found in inner for b in found.blocks), size=size)
+        doubt = next((found.doubt for found in inner if found.doubt), "")
+        return run._replace(
+            blocks=tuple(b for found in inner for b in found.blocks),
+            size=size,
+            doubt=self._doubt_about_stages(run) or doubt,
+        )
+
+    def _doubt_about_stages(self, run: Run) -> str:
+        """Members that are stacks of one length may be an ensemble's blocks, or a cycle."""
+        members = [block.nodes[0] for block in run.blocks]
+        stacks = [stack for node in members if (stack := self._stack(node)) and not stack.counts]
+        if len(stacks) < len(members) or len({(x.axis, x.length) for x in stacks}) > 1:
+            return ""
+        if _STAGE_NAME.search(run.name) or len(members) < 2:
+            return ""
+        return stack_doubts.about_members(stacks[0], f"{run}[:]", members)
 
     def _stage_contents(self, stage: Node) -> Run | None:
         """The run of like blocks directly in `stage`, if there is one."""
         found = []
         for node in (stage, *stage.layers()):
-            if stack := self._stacks.at(node):
+            if stack := self._stack(node):
                 found.append(self._stacked(node, stack))
             else:
                 stems = node.families if node is stage else [s for s in node.families if not s]
                 found += filter(None, (self._family(node, stem) for stem in stems))
         for run in sorted(found, key=lambda run: -run.size):
-            named = _BLOCK_NAME.search(run.name) and not _PART_NAME.search(run.name)
+            named = _is_block_name(run)
             if (named or (run.parent is stage and not run.stem)) and self._are_blocks(run):
                 return run
         return None

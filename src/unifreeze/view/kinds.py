@@ -5,7 +5,8 @@ import re
 
 from unifreeze.view.leaf import BIAS_NAMES, WEIGHT_NAMES, Kind, LeafType
 from unifreeze.view.node import Node
-from unifreeze.view.stacks import Stacks, is_norm_name
+from unifreeze.view.stack_names import is_norm_name
+from unifreeze.view.stacks import Stacks
 
 _EMBEDDING = re.compile(r"emb|^(?:wte|wpe|shared|tokens?)$", re.IGNORECASE)
 _PROJECTION = re.compile(r"unemb|(?:^|_)(?:out|proj|projection|dense|linear)$", re.IGNORECASE)
@@ -103,7 +104,7 @@ class Kinds:
 
     def _rank(self, node: Node) -> int:
         """The rank within one layer."""
-        return len(self._shape(node)) - (self._stacks.at(node) is not None)
+        return len(self._shape(node)) - self._stacks.depth(node)
 
 
 def _is_weight_norm(node: Node) -> bool:

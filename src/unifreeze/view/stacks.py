@@ -1,82 +1,259 @@
-"""Layers stacked along an axis for `scan`: declared, or recognised by their shapes."""
+"""Stacks: layers, experts or the members of an ensemble, stored along an axis of shared arrays.
+
+A spec's `stacked` line decides first, then the names that boxes give to axes, and then names and
+shapes. Those are read on the first axis unless another has a sign in its favour.
+"""
 
 import functools
-import math
-import re
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple
 
 from unifreeze.regions.intervals import Layer
 from unifreeze.view.node import Node
-from unifreeze.view.view import View
+from unifreeze.view.paths import common_prefix
+from unifreeze.view.stack_names import (
+    Counted,
+    counted_by_box,
+    counted_by_name,
+    holds_whole_networks,
+    names_several_layers,
+)
+from unifreeze.view.stack_shapes import (
+    Array,
+    Support,
+    common_length,
+    loose_ends,
+    may_be_heads,
+    support,
+)
+from unifreeze.view.view import View, shared_chain
 
-NORM_LAYER = re.compile(r"norm|(?:^|_)(?:ln|bn|gn)(?:$|_|[0-9])", re.IGNORECASE)
-_NOT_A_MATRIX = re.compile(r"conv|^(?:query|key|value|q|k|v|qkv)$", re.IGNORECASE)
+Evidence = Literal["declared", "boxes", "shapes", "weak shapes"]
 
 
 class Stack(NamedTuple):
     axis: int
+    """An axis of the stored arrays. A negative one counts from the end of each."""
     length: int
+    node: Node
+    """The module that it belongs to. Of several that hold the same arrays, the one named for it."""
+    counts: Counted | None
+    """`None` if nothing says what."""
+    evidence: Evidence
 
     @property
     def layers(self) -> list[Layer]:
         return [Layer(self.axis, position) for position in range(self.length)]
+
+    @property
+    def may_count_layers(self) -> bool:
+        return self.counts in ("layers", None)
+
+    @property
+    def declaration(self) -> str:
+        """The line of a spec that says the same."""
+        holder = self.node if self.node.parent else shared_chain(self.node)[-1]
+        return f"stacked {str(holder) or '**'} axis {self.axis}"
+
+
+class Stacking(NamedTuple):
+    """How everything under a node is stacked."""
+
+    stacks: tuple[Stack, ...] = ()
+    """The outermost first."""
+    in_doubt: tuple[Stack, ...] = ()
+    """The readings of one more, if there may be one and its axis cannot be told."""
+
+
+def nearest(node: Node, stacks: Sequence[Stack]) -> Stack | None:
+    """Of the stacks that hold `node`, its own, or else the closest around it, or else the first."""
+    depths = {above: depth for depth, above in enumerate(node.lineage())}
+    return max(stacks, key=lambda x: (depths.get(x.node, -1), x.counts == "layers"), default=None)
 
 
 class Stacks:
     def __init__(self, view: View, declared: Mapping[Node, Stack] | None = None) -> None:
         self.view = view
         self.declared = declared or {}
-        self._above_declared = {n for node in self.declared for n in node.lineage()[:-1]}
-        self.at = functools.cache(self._find)
-        self._length = functools.cache(self._find_length)
+        self._axes_below: dict[Node, set[int]] = {}
+        for node, stack in self.declared.items():
+            for above in node.lineage()[:-1]:
+                self._axes_below.setdefault(above, set()).add(stack.axis)
+        self.of = functools.cache(self._find)
+        self._spare_axes = functools.cache(self._count_spare_axes)
 
-    def _find(self, node: Node) -> Stack | None:
-        """How everything under `node` is stacked, if it is."""
-        inherited = self.at(node.parent) if node.parent else None
-        return self.declared.get(node) or inherited or self._recognised(node)
+    def at(self, node: Node) -> Stack | None:
+        """The stack by which a list of layers would differ: the declared one, or the outermost.
 
-    def _recognised(self, node: Node) -> Stack | None:
-        if not node.children or node in self._above_declared:
+        There is none if its axis is in doubt, or is not the same from the front in all arrays.
+        """
+        stacks = self.of(node).stacks
+        declared = (stack for stack in reversed(stacks) if stack.evidence == "declared")
+        stack = next(declared, stacks[0] if stacks else None)
+        return stack if stack and stack.axis >= 0 else None
+
+    def depth(self, node: Node) -> int:
+        """How many axes of the arrays under `node` belong to stacks."""
+        stacks, in_doubt = self.of(node)
+        return len(stacks) + bool(in_doubt)
+
+    def arrays(self, node: Node, stacks: Collection[Stack]) -> list[Array]:
+        """The parameters under `node`, without the axes of `stacks`."""
+        arrays = map(self._array, self.view.parameters(node))
+        for stack in stacks:
+            arrays = [array.without(stack.axis) for array in arrays]
+        return list(arrays)
+
+    def _array(self, node: Node) -> Array:
+        leaf = self.view.leaf(node)
+        return Array(node, leaf, tuple(range(len(leaf.shape))))
+
+    def _count_spare_axes(self, node: Node) -> int:
+        """The most axes that every parameter under `node` could give to stacks."""
+        inside = (child for child in node.children.values() if child.arrays)
+        counts = [self._spare_axes(child) - (child in self.declared) for child in inside]
+        if node.leaf is not None and (array := self._array(node)).leaf.can_train:
+            counts.append(len(array.axes) - array.least_rank)
+        return min(counts, default=0)
+
+    def _find(self, node: Node) -> Stacking:
+        above = self.of(node.parent) if node.parent else Stacking()
+        if declared := self.declared.get(node):
+            others = tuple(stack for stack in above.stacks if stack.axis != declared.axis)
+            return self._with_inferred(node, (*others, declared))
+        # The outermost of the modules that hold the same arrays has found all their stacks.
+        is_wrapped = node.parent is not None and node.parent.arrays == node.arrays
+        if above.in_doubt or is_wrapped or not node.children:
+            return above
+        if self._spare_axes(node) <= len(above.stacks):
+            return above
+        if any(inner in self.declared for inner in shared_chain(node)):
+            return above
+        found = self._with_inferred(node, above.stacks)
+        if declared_axes := self._axes_below.get(node):
+            own = found.stacks[len(above.stacks) :]
+            return Stacking((*above.stacks, *(x for x in own if x.axis not in declared_axes)))
+        return found
+
+    def _with_inferred(self, node: Node, known: tuple[Stack, ...]) -> Stacking:
+        """`known`, and the further stacks that hold all of `node`."""
+        chain = shared_chain(node)
+        if node in self.declared:
+            chain = [inner for inner in chain if counted_by_name(inner) == "experts"]
+        own: list[Stack] = []
+        while self._spare_axes(node) > len(stacks := (*known, *own)):
+            taken = {stack.node for stack in stacks}
+            named = [x for x in chain if x not in taken and counted_by_name(x)]
+            arrays = self.arrays(node, stacks)
+            if boxed := _from_boxes(arrays, node, named):
+                own.append(boxed)
+                continue
+            readings, is_sure = _from_shapes(arrays, node, named[0] if named else None)
+            if not readings:
+                break
+            if is_sure and (named or not (own or node in self.declared)):
+                own += readings
+            elif node in self.declared or any(x.evidence == "boxes" for x in own):
+                # What is known to count layers does so, whatever the other axis is.
+                if len(readings) == 1 and readings[0].evidence == "shapes":
+                    has_layers = any(stack.counts == "layers" for stack in stacks)
+                    own.append(readings[0]._replace(counts="members" if has_layers else None))
+                break
+            elif own:
+                # Two spare axes and one name: it could mean either.
+                last = own.pop()
+                others = (last._replace(axis=x.axis, length=x.length) for x in readings)
+                return Stacking((*known, *own), (last, *others))
+            else:
+                return Stacking(known, tuple(readings))
+        return Stacking((*known, *own))
+
+
+def _from_boxes(arrays: list[Array], node: Node, named: list[Node]) -> Stack | None:
+    """The stack on an axis for which all the boxes have a name such as `layers`."""
+    boxed = [array for array in arrays if array.leaf.info.axis_names]
+    around = common_prefix(array.node.lineage() for array in boxed)
+    if boxed and not named and around[-1].arrays < node.arrays and around[-1].children:
+        return None  # The boxes speak for one part, and the rest may fit by chance.
+    for axis in _possible_axes(arrays) if boxed else ():
+        length = common_length(arrays, axis)
+        said = {counted_by_box(array.name_of(axis)) for array in boxed} if length else set()
+        if length and len(said) == 1 and (counts := said.pop()):
+            holder = next((x for x in named if counted_by_name(x) == counts), node)
+            return Stack(axis, length, holder, counts, "boxes")
+    return None
+
+
+def _from_shapes(arrays: list[Array], node: Node, named: Node | None) -> tuple[list[Stack], bool]:
+    """The plausible readings of a stack that holds all `arrays`, and whether the first is sure."""
+    counts = counted_by_name(named) if named else None
+    inside = shared_chain(node)[-1]
+    holders = [child for child in inside.children.values() if child.arrays]
+    if named is None and all(any(map(names_several_layers, shared_chain(x))) for x in holders):
+        return [], False  # Stacks side by side, such as an encoder's and a decoder's.
+
+    is_ensemble = named is None and holds_whole_networks(node)
+
+    def reading(axis: int, *, is_expected: bool = is_ensemble) -> Stack | None:
+        length = common_length(arrays, axis)
+        if length is None or length < 2:
             return None
-        length = self._length(node)
-        if length is None or length < 2 or not self._looks_stacked(node):
-            return None
-        return Stack(0, length)
+        layer = [array.without(axis) for array in arrays]
+        found = support(layer, is_named=named is not None, is_expected=is_expected)
+        evidence = "shapes" if found is Support.STRONG else "weak shapes"
+        return Stack(axis, length, named or node, counts, evidence) if found else None
 
-    def _find_length(self, node: Node) -> int | None:
-        """The length that all parameters under `node` have on axis 0."""
-        lengths = {self._length(child) for child in node.children.values() if child.arrays}
-        if node.leaf is not None and (leaf := self.view.leaf(node)).can_train:
-            lengths.add(leaf.shape[0] if leaf.shape else None)
-        return lengths.pop() if len(lengths) == 1 else None
-
-    def _looks_stacked(self, node: Node) -> bool:
-        vectors, weights = [], []
-        for found in self.view.parameters(node):
-            leaf = self.view.leaf(found)
-            if 0 < len(leaf.info.axes) == len(leaf.shape):
-                return False  # Its layer accounts for every axis.
-            if found.name == "bias" or (found.name == "weight" and self._scales(found)):
-                vectors.append(leaf.shape)
-            elif found.name == "weight":
-                weights.append((leaf, found.parent.own if found.parent else ""))
-        if any(len(leaf.shape) < 3 for leaf, _ in weights):
-            return False
-        if vectors:
-            # A convolution's bias can be (channels, 1, 1), which has no spare axis.
-            return all(len(s) > 1 for s in vectors) and any(math.prod(s[1:]) > 1 for s in vectors)
-        return bool(weights) and all(
-            len(leaf.shape) == 3 and leaf.kind != "conv" and not _NOT_A_MATRIX.search(layer)
-            for leaf, layer in weights
-        )
-
-    def _scales(self, node: Node) -> bool:
-        kind = self.view.leaf(node).kind
-        if kind is not None:
-            return kind == "norm"
-        return node.own in ("scale", "gamma") or is_norm_name(node.parent)
+    first, *others = axes = _possible_axes(arrays)
+    ordinary, rivals = reading(first), list(filter(None, map(reading, others)))
+    if ordinary and is_ensemble:
+        return [ordinary._replace(counts="members")], True
+    if not (ordinary or rivals) and named and names_several_layers(named):
+        return [found for axis in axes if (found := reading(axis, is_expected=True))], False
+    if rivals:
+        rivals = list(_with_a_sign(rivals, arrays, node, first))
+    if ordinary:
+        return [ordinary, *rivals], not rivals
+    return rivals, len(rivals) == 1 and named is not None and rivals[0].evidence == "shapes"
 
 
-def is_norm_name(layer: Node | None) -> bool:
-    return layer is not None and bool(NORM_LAYER.search(layer.own))
+def _possible_axes(arrays: list[Array]) -> list[int]:
+    """The stored arrays' unused axes, in order. The last may lie at another place in each."""
+    fewest = min(arrays, key=lambda array: len(array.axes))
+    same_rank = all(len(array.axes) == len(fewest.axes) for array in arrays)
+    return [*fewest.axes, *(() if same_rank else (fewest.axes[-1] - len(fewest.leaf.shape),))]
+
+
+def _with_a_sign(
+    rivals: list[Stack], arrays: list[Array], node: Node, first: int
+) -> Iterator[Stack]:
+    """The readings that explain the arrays better than stacks on their first axis do."""
+    says_layers = (x for x in rivals for a in arrays if counted_by_box(a.name_of(x.axis)))
+    boxed_axis = next((rival.axis for rival in says_layers), None)
+    groups = list(_groups(arrays, node, first))
+    is_scanned = rivals[0].counts == "layers" or len(groups) > 1
+
+    def signs_against(group: list[Array], axis: int) -> int:
+        names = {array.name_of(axis) for array in group} - {None}
+        layer = [array.without(axis) for array in group]
+        is_disputed = len(names) > 1 or (axis != boxed_axis and boxed_axis is not None)
+        return loose_ends(layer, is_scanned=is_scanned) + is_disputed
+
+    to_beat = sum(signs_against(group, first) for group in groups) + (len(groups) > 1)
+    for rival in rivals:
+        signs = signs_against(arrays, rival.axis)
+        has_other_cause = rival.evidence == "shapes" and may_be_heads(arrays)
+        if signs < to_beat and not (has_other_cause and (signs or rival.counts is None)):
+            yield rival
+
+
+def _groups(arrays: list[Array], node: Node, axis: int) -> Iterator[list[Array]]:
+    """The arrays under `node`, by the largest modules in which they share a length on `axis`."""
+    if len(arrays) == 1 or common_length(arrays, axis):
+        yield arrays
+        return
+    depth = len(node.lineage())
+    by_child: dict[Node, list[Array]] = {}
+    for array in arrays:
+        by_child.setdefault(array.node.lineage()[: depth + 1][-1], []).append(array)
+    for child, held in by_child.items():
+        yield from _groups(held, child, axis)

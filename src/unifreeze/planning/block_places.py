@@ -1,0 +1,53 @@
+"""The blocks that `decay` counts in a rule that has no brackets of its own to count them."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from unifreeze.planning.cursor import BlockPosition, Cursor, Refusal
+from unifreeze.planning.select import Matcher
+from unifreeze.regions.intervals import Layer
+from unifreeze.spec.syntax import Role, Selector
+from unifreeze.view.blocks import Block, competing
+from unifreeze.view.node import Node
+from unifreeze.view.paths import common_prefix
+
+_BLOCKS = Role("blocks")
+
+
+def placed(matcher: Matcher, hits: list[Cursor]) -> list[Cursor]:
+    """`hits`, cut into blocks, each with its place. Raises `Refusal` if the blocks are unclear."""
+    blocks = defaultdict(list)
+    for leaf, layer, position in _blocks(matcher, {hit.node for hit in hits}):
+        layer = layer and layer.in_rank(len(matcher.outline.view.leaf(leaf).shape))
+        blocks[leaf].append((Block((leaf,), layer), BlockPosition(None, position)))
+    found = [hit for hit in hits if hit.node not in blocks]
+    for hit in hits:
+        for block, place in blocks.get(hit.node, ()):
+            if block.layer is None or block.layer.meets(hit.cuts):
+                found += hit.into(block, place)
+    return found
+
+
+def _blocks(matcher: Matcher, selected: set[Node]) -> Iterator[tuple[Node, Layer | None, int]]:
+    """Those that the spec defines, or else the main run of those that hold any of `selected`."""
+    defined = matcher.leaves(Selector((_BLOCKS,))) if matcher.defines(_BLOCKS) else []
+    if any(cursor.node in selected for cursor in defined):
+        return (
+            (
+                c.node,
+                next((Layer(axis, runs[0][0]) for axis, runs in c.cuts), None),
+                c.place.position,
+            )
+            for c in defined
+            if c.place
+        )
+    scope = common_prefix(node.lineage() for node in selected)[-1]
+    runs = matcher.outline.runs.under(scope)
+    runs = competing([run for run in runs if any(n in selected for n, *_ in run.leaves())])
+    if len(runs) != 1:
+        problem = f"'decay' finds {'several runs of' if runs else 'no'} blocks in this rule"
+        advice = "Select the blocks with brackets, as in 'train @blocks[:] decay 0.8'."
+        raise Refusal(_BLOCKS, problem, advice)
+    if runs[0].doubt:
+        raise Refusal(_BLOCKS, "it is in doubt what the blocks are for 'decay'", runs[0].doubt)
+    return runs[0].leaves()

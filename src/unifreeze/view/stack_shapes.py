@@ -1,7 +1,6 @@
 """What the shapes of arrays say for and against an axis that counts layers."""
 
 import enum
-import itertools
 import math
 import re
 from collections.abc import Collection, Hashable, Sequence
@@ -112,9 +111,11 @@ def support(layer: Sequence[Array], *, is_named: bool, is_expected: bool) -> Sup
 
 
 def may_be_heads(arrays: Sequence[Array]) -> bool:
-    """Whether attention heads explain every spare axis: (in, heads, size) with (heads, size)."""
+    """Whether these may be queries, keys and values: (in, heads, size) with (heads, size)."""
     weights = {array.node.parent: array for array in arrays if array.part == "weight"}
-    return not any(array.part == "scale" or array.leaf.info.axes for array in arrays) and all(
+    if len(weights) > 3 or any(array.part == "scale" or array.leaf.info.axes for array in arrays):
+        return False
+    return all(
         (weight := weights.get(array.node.parent)) and weight.shape[1:] == array.shape
         for array in arrays
         if array.part == "bias"
@@ -192,11 +193,10 @@ def _widths(weights: Collection[Array]) -> tuple[set[int], set[int]]:
             taken.add(channels[0])
             given.add(channels[1])
         else:
-            # With heads, the width that it takes or gives may also be two of its axes together.
-            shape = weight.shape
-            widths = {*shape, *(a * b for a, b in itertools.pairwise(shape))}
-            taken |= widths
-            given |= widths
+            # With heads, what it takes or gives may be several of its axes together.
+            shape = weight.shape[::-1] if weight.leaf.order == "out_in" else weight.shape
+            taken.update(math.prod(shape[:n]) for n in range(1, len(shape)))
+            given.update(math.prod(shape[n:]) for n in range(1, len(shape)))
     return taken, given
 
 

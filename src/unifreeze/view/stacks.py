@@ -238,7 +238,7 @@ def _with_a_sign(
         is_disputed = len(names) > 1 or (axis != boxed_axis and boxed_axis is not None)
         return loose_ends(layer, is_scanned=is_scanned) + is_disputed
 
-    to_beat = sum(signs_against(group, first) for group in groups) + (len(groups) > 1)
+    to_beat = sum(signs_against(group, first) for group in groups) + len(groups) - 1
     for rival in rivals:
         signs = signs_against(arrays, rival.axis)
         has_other_cause = rival.evidence == "shapes" and may_be_heads(arrays)

@@ -1,0 +1,90 @@
+"""Holds the axis on which layers were inferred to lie against the loops of a traced loss."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from jax.extend.core import Jaxpr, JaxprEqn, Var
+
+from unifreeze.autodiff import jaxprs
+from unifreeze.errors import SelectorError
+from unifreeze.planning.plan import Plan
+
+Origin = tuple[int, tuple[int, ...]]
+"""Which leaf a value is, and which of that leaf's axes it has, in its own order."""
+
+_SAME_AXES = frozenset(
+    {"convert_element_type", "copy", "copy_p", "stop_gradient", "sharding_constraint"}
+    | {"device_put", "reshard", "name", "slice", "rev", "pvary"}
+)
+
+
+def check_layer_axes(jaxpr: Jaxpr, inputs: Mapping[Var, int], plan: Plan) -> None:
+    """Raise if the plan cuts an array into layers on one axis, and loops scan only others.
+
+    Args:
+        jaxpr: The traced loss.
+        inputs: The leaf of the plan that each of its inputs is, where it is one.
+        plan: What trains.
+    """
+    stacks = plan.outline.stacks
+    counted = {
+        i: stack
+        for i in inputs.values()
+        for stack in stacks.of(plan.view.node(i)).stacks
+        if stack.may_count_layers and stack.evidence != "declared"
+        if any(stack.axis % len(p.region.shape) in p.region.cut_axes for p in plan.pieces[i])
+    }
+    shapes = {i: plan.view.leaves[i].shape for i in counted}
+    scanned: dict[int, set[int]] = defaultdict(set)
+    known = {var: (i, tuple(range(len(shapes[i])))) for var, i in inputs.items() if i in counted}
+    if known:
+        _follow(jaxpr, known, scanned)
+    for i, axes in scanned.items():
+        stack = counted[i]
+        if stack.axis % len(shapes[i]) not in axes:
+            raise SelectorError(
+                f"the layers of '{plan.view.path(i)}' {shapes[i]} were taken to lie on axis "
+                f"{stack.axis}, but the loss scans its axis {min(axes)}. Add the line "
+                f"'{stack._replace(axis=min(axes)).declaration}' if that loop runs the layers, or "
+                f"'{stack.declaration}' if it does not."
+            )
+
+
+def _follow(
+    jaxpr: Jaxpr, known: dict[Var, Origin], scanned: dict[int, set[int]]
+) -> list[Origin | None]:
+    """Notes in `scanned` the axes that loops go over, and gives the origin of each result."""
+    for eqn in jaxpr.eqns:
+        origins = [_origin(atom, known) for atom in eqn.invars]
+        if any(origins):
+            results = zip(eqn.outvars, _through(eqn, origins, scanned), strict=False)
+            known |= {var: origin for var, origin in results if origin}
+    return [_origin(atom, known) for atom in jaxpr.outvars]
+
+
+def _through(
+    eqn: JaxprEqn, origins: list[Origin | None], scanned: dict[int, set[int]]
+) -> list[Origin | None]:
+    """The origins of the results of one operation, as far as they are its arguments still."""
+    operation = jaxprs.operation(eqn)
+    if operation == "transpose" and (origin := origins[0]):
+        return [(origin[0], tuple(origin[1][axis] for axis in eqn.params["permutation"]))]
+    if operation in _SAME_AXES:
+        return origins
+    if operation == "scan":
+        fixed = sum(jaxprs.scan_arity(eqn))
+        for leaf, axes in filter(None, origins[fixed:]):
+            scanned[leaf].add(axes[0])
+        origins = [*origins[:fixed], *(x and (x[0], x[1][1:]) for x in origins[fixed:])]
+    results: list[Origin | None] = []
+    for inner in jaxprs.inside(eqn):
+        # The arguments of a body are the last ones of its operation, as after a `cond`'s index.
+        pairs = zip(inner.invars[::-1], origins[::-1], strict=False)
+        known = {var: x for var, x in pairs if x and getattr(var.aval, "ndim", 0) == len(x[1])}
+        results = _follow(inner, known, scanned) if operation != "while" else []
+    return [] if operation in ("scan", "cond") else results
+
+
+def _origin(atom: Any, known: dict[Var, Origin]) -> Origin | None:
+    return known.get(atom) if isinstance(atom, Var) else None

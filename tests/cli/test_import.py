@@ -65,8 +65,8 @@ def test_yes_is_true(run):
     spec = imported(run, "llama_factory", FREEZE + "use_llama_pro: Yes").out
     rows = run("show", A, spec, "--json").json["rows"]
     assert {row["path"] for row in rows if row["group"] == "train"} == {
-        "layers[1|3].attn.{weight,bias}",
-        "layers[1|3].mlp.{weight,bias}",
+        "layers[1:4:2].attn.{weight,bias}",
+        "layers[1:4:2].mlp.{weight,bias}",
     }
 
 

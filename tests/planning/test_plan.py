@@ -155,7 +155,7 @@ def test_keys_stay_text_in_the_summary():
     summary = unifreeze.summary({"<b>[i]\n\x1b\x9b": np.ones(1)}, "")
     assert "&lt;b&gt;[i]" in summary._repr_html_()
     assert "<b>" not in summary._repr_html_()
-    assert str(summary).splitlines()[1].startswith(r'"<b>[i]\n\u001b\x9b"  train')
+    assert str(summary).splitlines()[1].startswith(r'"<b>[i]\n\u001b\u009b"  train')
 
 
 def test_keys_stay_text_in_an_error():

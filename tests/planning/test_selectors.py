@@ -83,7 +83,7 @@ def test_selectors(selector, expected):
 
 
 def test_a_quoted_segment_is_exact():
-    assert trained(SMALL, 'train "odd key"') == {"odd key"}
+    assert trained(SMALL, 'train "odd key"') == {'"odd key"'}
     assert trained({"a*": np.ones(1), "ab": np.ones(1)}, 'train "a*"') == {"a*"}
 
 

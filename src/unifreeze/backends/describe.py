@@ -9,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from unifreeze.backends.protocol import Backend, Keys
+from unifreeze.backends.quantised import mark_quantised
 from unifreeze.backends.registry import PYTREE, all_backends, backend_named, statistic_finder
+from unifreeze.backends.state_names import guess_state
 from unifreeze.backends.walk import Visit, Walk
 from unifreeze.errors import SpecError, warn
 from unifreeze.view.leaf import EntryInfo, Leaf, LeafType, Order, Use
-from unifreeze.view.paths import Path, dotted, split_keys
+from unifreeze.view.paths import Path, spelt, split_keys
 from unifreeze.view.view import View
 
 _STATE_COLLECTIONS = frozenset(
@@ -27,18 +29,26 @@ def describe(walk: Walk, plain_backend: Backend | None) -> View:
     """`plain_backend` is the framework of plain dicts, or `None` to guess it."""
     addresses = _Addresses(walk)
     places = [addresses.of(visit.keys) for visit in walk.leaves]
-    state_by_name = _guess_state([address for address, _ in places])
+    state_by_name = guess_state(
+        (address, shape if isinstance(shape := getattr(visit.value, "shape", ()), tuple) else ())
+        for visit, (address, _) in zip(walk.leaves, places, strict=True)
+    )
     guesses = _guess_backends(walk.leaves) if plain_backend is None else {}
     finder_of = functools.cache(lambda name: statistic_finder(backend_named(name)))
     leaves = []
     for visit, (address, collection) in zip(walk.leaves, places, strict=True):
         backend = visit.backend or plain_backend or guesses[visit.keys[:-2]]
         info = walk.info.get(visit.keys, _NO_INFO)
+        if visit.fixed:
+            info = info._replace(trains=False)
         shape, dtype, leaf_type = _classify(visit.value, backend.numbers_are_settings, address)
         in_state = collection and address[collection - 1] in _STATE_COLLECTIONS
-        named_state = info.trains is None and address in state_by_name
+        is_state = visit.state or in_state
+        named_state = not is_state and address in state_by_name
+        named_state = named_state and (info.trains is None or visit.fixed)
+        trains_if_named = named_state and leaf_type is LeafType.PARAMETER and not visit.fixed
         home = ()
-        if (visit.state or in_state or named_state) and leaf_type is not LeafType.SETTING:
+        if (is_state or named_state) and leaf_type is not LeafType.SETTING:
             leaf_type = LeafType.STATE
             home, momentum = addresses.home(visit.keys)
             info = info._replace(momentum=momentum)
@@ -68,9 +78,10 @@ def describe(walk: Walk, plain_backend: Backend | None) -> View:
                 for x in walk.tied_entries.get(visit.keys, ())
             ),
             bare_is_first=backend.bare_is_first,
+            trains_if_named=trains_if_named,
         )
         leaves.append(leaf)
-    return View(tuple(leaves))
+    return View(mark_quantised(leaves))
 
 
 def _order(info: EntryInfo, backend: Backend) -> Order | None:
@@ -135,7 +146,7 @@ def _classify(
     if dtype is not None and isinstance(shape := getattr(value, "shape", None), tuple):
         if not _is_dtype(dtype):
             raise SpecError(
-                f"'{dotted(address)}' is no JAX or NumPy array, but of class "
+                f"'{spelt(address)}' is no JAX or NumPy array, but of class "
                 f"{type(value).__name__}. Pass the array that it holds, or see register_backend."
             )
         return tuple(shape), dtype, _type_of_dtype(dtype, numbers_are_settings)
@@ -144,7 +155,7 @@ def _classify(
         return (), dtype, _type_of_dtype(dtype, numbers_are_settings)
     if address and not numbers_are_settings and _hides_arrays(value):
         warn(
-            f"'{dotted(address)}' holds arrays, but its class {type(value).__name__} is "
+            f"'{spelt(address)}' holds arrays, but its class {type(value).__name__} is "
             "no pytree, so they cannot train. Register it as a pytree, or see register_backend."
         )
     return (), None, LeafType.SETTING
@@ -184,22 +195,4 @@ def _guess_backends(leaves: list[Visit]) -> dict[Keys, Backend]:
     return {
         keys: next((backend for backend in known if backend.recognises_dict(*names)), PYTREE)
         for keys, names in groups.items()
-    }
-
-
-def _guess_state(addresses: list[Path]) -> set[Path]:
-    """The addresses that some backend knows as state by their names."""
-    layers: dict[Path, list[str]] = defaultdict(list)
-    for address in filter(None, addresses):
-        layers[address[:-1]].append(address[-1])
-    known = all_backends()
-
-    @functools.cache
-    def guess(layer: str, *names: str) -> list[str]:
-        return [name for backend in known for name in backend.guess_state(layer, names)]
-
-    return {
-        (*layer, name)
-        for layer, names in layers.items()
-        for name in guess(dotted(layer[-1:]), *names)
     }

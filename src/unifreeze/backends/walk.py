@@ -8,8 +8,10 @@ import jax
 
 from unifreeze.backends.protocol import Backend, Contents, ForeignArray, Keys, read_pytree
 from unifreeze.backends.registry import ActiveBackends
+from unifreeze.backends.wrappers import fixing_types, read_wrapper
 from unifreeze.errors import warn
 from unifreeze.view.leaf import EntryInfo, Kind
+from unifreeze.view.paths import spelt, split_keys
 
 
 class Visit(NamedTuple):
@@ -23,6 +25,8 @@ class Visit(NamedTuple):
     """The innermost backend above it, if any."""
     plain: int = 0
     """How many of its keys belong to plain containers outside every backend's."""
+    fixed: bool = False
+    """Whether a wrapper above it marks it as fixed."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,7 @@ class Walk:
     anchors: dict[Hashable, Keys] = field(default_factory=dict)
     homes: dict[Keys, Hashable] = field(default_factory=dict)
     active: ActiveBackends = field(default_factory=ActiveBackends)
+    _fixing: tuple[type, ...] = field(default_factory=fixing_types)
     _parameters: dict[int, Visit] = field(default_factory=dict)
     _identities: dict[Hashable, int] = field(default_factory=dict)
     _leaf_types: dict[type, bool] = field(default_factory=dict)
@@ -88,7 +93,11 @@ class Walk:
         owner = self.active.owner(node)
         if owner is None and self._is_leaf(node):
             return self._add_leaf(place)
-        contents = owner.read(node) if owner else read_pytree(node, self.active.claims)
+        fixed = place.fixed
+        if isinstance(node, self._fixing):
+            contents, owner, fixed = read_wrapper(node), None, True
+        else:
+            contents = owner.read(node) if owner else read_pytree(node, self.active.claims)
         self._note(place, contents)
         children = []
         for keys, value, kind, state in contents.entries:
@@ -97,9 +106,8 @@ class Walk:
             backend = place.backend if is_bare else owner or place.backend
             whole, kind = place.keys + keys, kind if keys else kind or place.kind
             plain = place.plain if backend else len(whole)
-            children.append(
-                self.open(Visit(whole, value, kind, state or place.state, backend, plain))
-            )
+            visit = Visit(whole, value, kind, state or place.state, backend, plain, fixed)
+            children.append(self.open(visit))
         as_pytree = contents.as_pytree
         if owner is not None and as_pytree is None and self._is_leaf(node):
             as_pytree = _ByKeys(tuple(".".join(map(str, e.keys)) for e in contents.entries))
@@ -130,11 +138,13 @@ class Walk:
         for keys, info in contents.info.items():
             said = self.info.get(at + keys)
             self.info[at + keys] = info if said is None else _added_to(said, info)
+        if contents.is_parameter and (said := self.info.get(at, EntryInfo())).trains is None:
+            self.info[at] = said._replace(trains=True)
         first = (
             self._parameters.setdefault(id(place.value), place) if contents.is_parameter else place
         )
         if first is not place:
-            one, other = (".".join(map(str, visit.keys)) for visit in (first, place))
+            one, other = (spelt(split_keys(visit.keys)) for visit in (first, place))
             warn(
                 f"'{one}' and '{other}' are one parameter, but in separate modules they are read "
                 "as two and would drift apart. Hold both in one module, such as an nnx.Dict."

@@ -11,6 +11,7 @@ from typing import Any
 
 from unifreeze.cli.outcome import Exit, Failure
 from unifreeze.errors import MissingExtraError, import_extra, warn
+from unifreeze.importers.jax_tools import MAXTEXT_DEFAULTS
 from unifreeze.importers.torch_tools import LLAMA_FACTORY_DEFAULTS
 
 Config = dict[Any, Any]
@@ -50,12 +51,19 @@ def read_setting(dialect: str, path: str) -> Any:
         section = config
     if dialect == "llama_factory":
         return _llama_factory(path, section, "finetuning_type" if section is config else "name")
+    if dialect == "maxtext":
+        return _maxtext(path, config, key)
     if key not in section:
         raise _missing(path, config, f"{parent}.{key}".removeprefix("."))
     for other in _NOT_IMPORTED.get(dialect, ()):
         if _truth(config.get(other)):
             warn(f"'{other}' also decides how parameters train, and is not imported.")
-    if dialect == "octo" and section[key] is None:
+    if dialect == "octo" and (tuned := _octo_fine_tuning(Path(path))):
+        warn(
+            f"Octo's config.json keeps the frozen_keys of the pretraining. Those of this "
+            f"fine-tuning run are in {tuned}: pass that file."
+        )
+    elif dialect == "octo" and section[key] is None:
         warn("frozen_keys is null. Octo's finetune.py then takes the pretrained model's list.")
     if dialect == "apax" and isinstance(config.get("optimizer"), dict):
         for name, rate in config["optimizer"].items():
@@ -66,6 +74,29 @@ def read_setting(dialect: str, path: str) -> Any:
             ):
                 warn(f"apax also freezes what has {name}: {rate}, and that is not imported.")
     return section[key]
+
+
+def _octo_fine_tuning(path: Path) -> Path | None:
+    """The file with a fine-tuning run's own settings, if `path` is the one beside it."""
+    beside = path.with_name("finetune_config.json")
+    return beside if path.name == "config.json" and beside.is_file() else None
+
+
+def _maxtext(path: str, config: Config, mask_key: str) -> Config:
+    options = {key: config[key] for key in MAXTEXT_DEFAULTS if key in config}
+    if not options:
+        raise _missing(path, config, mask_key)
+    # A default stands in for a missing key, so a misspelt one would pass unseen.
+    for key in config.keys() - options.keys():
+        if near := difflib.get_close_matches(str(key), MAXTEXT_DEFAULTS, 1, 0.9):
+            raise _bad(path, f"MaxText has no {key!r}. Did you mean '{near[0]}'?")
+    base = Path(str(config.get("base_config") or "base.yml"))
+    if base.name != "base.yml" and (unset := [k for k in MAXTEXT_DEFAULTS if k not in options]):
+        warn(
+            f"base_config is not followed, so MaxText's defaults stand in for {', '.join(unset)}. "
+            f"If {base} sets one of them, copy it into this file."
+        )
+    return {key: value if key == mask_key else _truth(value) for key, value in options.items()}
 
 
 def _llama_factory(path: str, section: Config, method_key: str) -> Config:

@@ -15,6 +15,14 @@ from unifreeze.spec.syntax import FROZEN, TRAIN
 from unifreeze.text import quoted
 from unifreeze.view.outline import Outline
 
+_MAXTEXT_MASK = "trainable_parameters_mask"
+_MAXTEXT_ENCODERS = {
+    "freeze_vision_encoder_params": "vision_encoder",
+    "freeze_audio_encoder_params": "audio_encoder",
+}
+MAXTEXT_DEFAULTS = {_MAXTEXT_MASK: None, **dict.fromkeys(_MAXTEXT_ENCODERS, True)}
+_PROJECTOR = re.compile(r"projector|embedder", re.IGNORECASE)
+
 
 class TrainedSlice(NamedTuple):
     """Elements that a setting trains. All others are frozen."""
@@ -61,12 +69,24 @@ def octo(setting: Any, outline: Outline) -> list[TrainedSlice]:
 
 
 def maxtext(setting: Any, outline: Outline) -> list[TrainedSlice]:
-    if isinstance(setting, str):
-        setting = _from_command_line(setting)
+    options = _maxtext_options(setting)
+    mask = options[_MAXTEXT_MASK]
+    mask = _from_command_line(mask) if isinstance(mask, str) else mask
     names = linen_names(outline.view, "/", prefix=None)
-    patterns = [Pattern(x, regex(x).search) for x in texts(setting, "trainable_parameters_mask")]
-    caught = [named for pattern in patterns for named in pattern.catch(names)]
-    return [TrainedSlice(named.leaf) for named in (caught if patterns else names)]
+    held = {
+        named: key
+        for key, encoder in _MAXTEXT_ENCODERS.items()
+        for named in names
+        if options[key] and _is_before_projector(named.name.split("/"), encoder)
+    }
+    patterns = [Pattern(text, regex(text).search) for text in texts(mask, _MAXTEXT_MASK)]
+    chosen = [] if patterns else list(names)
+    for pattern in patterns:
+        chosen += (caught := pattern.catch(names))
+        if caught and all(named in held for named in caught):
+            key = held[caught[0]]
+            warn(f"{pattern.text!r} trains nothing, because {key} is true. Set that to false.")
+    return [TrainedSlice(named.leaf) for named in chosen if named not in held]
 
 
 def apax(setting: Any, outline: Outline) -> list[TrainedSlice]:
@@ -103,6 +123,23 @@ def _schedule(setting: Any) -> list[tuple[str, Any]]:
                 "To freeze, write None in Python and null in YAML or JSON."
             )
     return [(text, value) for text, value in setting]
+
+
+def _maxtext_options(setting: Any) -> dict[str, Any]:
+    given = setting if isinstance(setting, Mapping) else {_MAXTEXT_MASK: setting}
+    for key, value in given.items():
+        if key not in MAXTEXT_DEFAULTS:
+            raise SpecError(f"{key!r} is none of {', '.join(MAXTEXT_DEFAULTS)}")
+        if key in _MAXTEXT_ENCODERS and type(value) is not bool:
+            raise SpecError(f"{key} is true or false, not {repr(value)[:80]}")
+    return {**MAXTEXT_DEFAULTS, **given}
+
+
+def _is_before_projector(keys: list[str], encoder: str) -> bool:
+    """MaxText's encoder holds a tower and a projector, and gradients stop between the two."""
+    if encoder not in keys[:-1]:
+        return False
+    return not _PROJECTOR.search(keys[keys.index(encoder) + 1])
 
 
 def _from_command_line(text: str) -> Any:

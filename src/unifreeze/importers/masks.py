@@ -10,15 +10,16 @@ from unifreeze.backends.flat import flatten
 from unifreeze.backends.protocol import ForeignArray
 from unifreeze.backends.registry import backend_named
 from unifreeze.errors import SpecError, warn
+from unifreeze.planning.naming import naming_steps
 from unifreeze.planning.resolve import Piece, Pieces
 from unifreeze.regions.grid import Grid, Pick
 from unifreeze.regions.region import Region
 from unifreeze.spec.rules import Rules
-from unifreeze.spec.syntax import FROZEN, TRAIN
+from unifreeze.spec.syntax import FROZEN, TRAIN, Selector
 from unifreeze.spec_writer.writer import write_spec
 from unifreeze.text import quoted
 from unifreeze.view.leaf import Leaf, LeafType
-from unifreeze.view.paths import Path, dotted
+from unifreeze.view.paths import Path, spelt
 from unifreeze.view.view import View
 
 _MAX_SLICES = 4096
@@ -33,8 +34,12 @@ def rules_from_mask(params: Any, tree: Any, backend: str | None) -> Rules:
     held_state = []
     for i, (leaf, entries) in enumerate(zip(view.leaves, _entries(view, mask.view), strict=True)):
         values = [mask.values[entry] for entry in entries]
-        is_true_state = leaf.type is LeafType.STATE and any(value is True for value in values)
-        if is_true_state and len(mask.view.leaves[entries[0]].keys) >= len(leaf.keys):
+        is_held = leaf.type is LeafType.STATE or leaf.type is LeafType.QUANTISED
+        if (
+            is_held
+            and any(_asks_to_train(value, leaf) for value in values)
+            and len(mask.view.leaves[entries[0]].keys) >= len(leaf.keys)
+        ):
             held_state.append(i)
         if not leaf.can_train:
             values = []
@@ -48,11 +53,28 @@ def rules_from_mask(params: Any, tree: Any, backend: str | None) -> Rules:
             )
         pieces.append(read.pop() if read else ())
     if held_state:
-        warn(
-            f"the mask is True for state, such as '{view.path(held_state[0])}'. State never "
-            "trains, so the spec leaves it out."
-        )
+        warn(_left_out(view, held_state))
     return write_spec(view, pieces)
+
+
+def _asks_to_train(value: Any, leaf: Leaf) -> bool:
+    is_group = isinstance(value, str) and value.lower() not in (FROZEN, "freeze")
+    return value is True or (is_group and leaf.trains_if_named)
+
+
+def _left_out(view: View, held: list[int]) -> str:
+    i = next((i for i in held if view.leaves[i].trains_if_named), held[0])
+    if not view.leaves[i].trains_if_named:
+        return (
+            f"the mask is True for state, such as '{view.path(i)}'. State never trains, so the "
+            "spec leaves it out."
+        )
+    name = Selector(naming_steps(view.node(i)))
+    what = "state" if view.leaves[i].type is LeafType.STATE else "parts of quantised weights"
+    return (
+        f"the mask is True for {what}, such as '{name}', which the spec leaves out. To train that "
+        f"all the same, add 'train {name}'."
+    )
 
 
 def _called(tree: Any, params: Any) -> Any:
@@ -76,7 +98,7 @@ def _entries(view: View, mask: View) -> list[list[int]]:
         found.append([entry for entry in entries if entry is not None])
     used = {entry for entries in found for entry in entries}
     unused = [
-        dotted(leaf.address)
+        spelt(leaf.address)
         for i, leaf in enumerate(mask.leaves)
         if i not in used and view.find(leaf.address) is None and _says_something(leaf)
     ]

@@ -56,7 +56,10 @@ def torch_names(outline: Outline) -> list[Named]:
     names = []
     for i in view.ordered:
         leaf, node = view.leaves[i], view.node(i)
-        if leaf.can_train:
+        if leaf.info.trains and (leaf.guessed or leaf.backend == "torch"):
+            # The names of `nn.Parameter`s are exact, even where an array of experts looks like a stack.
+            names += [Named(dotted(leaf.keys), i)] if leaf.can_train else []
+        elif leaf.can_train:
             path = (*leaf.address[:-1], node.own if leaf.backend == "torch" else node.name)
             names += [
                 Named(dotted((*path[:depth], str(layer.position), *path[depth:])), i, layer)

@@ -127,7 +127,8 @@ class Spec(Rules):
 
         Args:
             name: `big_vision`, `octo`, `maxtext`, `apax`, `axolotl` or `llama_factory`.
-            setting: The value in that tool's configuration.
+            setting: The value in that tool's configuration. For MaxText and LLaMA-Factory, which
+                have several, it may be a dict of them.
             params: The model, in any framework. Only its shapes are read.
             backend: The framework of plain dicts, in place of a guess.
 

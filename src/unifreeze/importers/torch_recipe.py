@@ -8,12 +8,12 @@ from unifreeze.backends.flat import FlatModel, flatten
 from unifreeze.backends.torch import Tensor
 from unifreeze.errors import SpecError, warn
 from unifreeze.importers.spec import Spec
+from unifreeze.importers.writing import write_naming
 from unifreeze.planning.groups import check_groups
 from unifreeze.planning.plan import Plan, SpecLike, bind
 from unifreeze.planning.resolve import Piece, treatment
 from unifreeze.regions.region import Region
 from unifreeze.spec.syntax import TRAIN
-from unifreeze.spec_writer.writer import write_spec
 from unifreeze.text import quoted
 
 Settings = dict[str, Any]
@@ -51,6 +51,9 @@ def param_groups(module: Any, spec: SpecLike, settings: Mapping[str, Any]) -> li
     """
     flat, plan = bind(module, spec, shapes_only=True)
     parameters = _parameters(flat, "param_groups")
+    for i, region in enumerate(plan.trained):
+        if region is not None and i not in parameters:
+            raise SpecError(f"the spec trains '{flat.view.path(i)}', which is no nn.Parameter")
     by_group = _by_group(settings, plan)
     members: dict[tuple[str, float], list[Any]] = defaultdict(list)
     for i, parameter in parameters.items():
@@ -115,7 +118,7 @@ def from_torch(module: Any, optimizer: Any = None) -> tuple[Spec, dict[str, Sett
             f"the optimizer lacks {quoted(left_out)}, so in spite of requires_grad that does "
             "not train, and the spec freezes it."
         )
-    return Spec(write_spec(flat.view, pieces, tolerance=10.0 ** (3 - _DIGITS))), settings
+    return Spec(write_naming(flat.view, pieces, tolerance=10.0 ** (3 - _DIGITS))), settings
 
 
 def _parameters(flat: FlatModel, function: str) -> dict[int, Any]:

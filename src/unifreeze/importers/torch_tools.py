@@ -9,6 +9,7 @@ from unifreeze.errors import SpecError, warn
 from unifreeze.importers.jax_tools import TrainedSlice
 from unifreeze.importers.names import Named, holders, row_axis, torch_names
 from unifreeze.importers.patterns import Pattern, regex, texts
+from unifreeze.importers.renamed_on_load import renaming_hint, warn_if_renamed
 from unifreeze.text import quoted
 from unifreeze.view.blocks import Run, competing
 from unifreeze.view.outline import Outline
@@ -30,9 +31,12 @@ def axolotl(setting: Any, outline: Outline) -> list[TrainedSlice]:
     written = texts([setting] if isinstance(setting, str) else setting, "unfrozen_parameters")
     whole = dict.fromkeys(() if written else names, "")
     by_rows: dict[Named, list[TrainedSlice]] = defaultdict(list)
+    if written:
+        warn_if_renamed("axolotl", outline.view, names)
+    other_cause = renaming_hint(outline.view)
     for text in written:
         rows = _ROWS.fullmatch(text)
-        caught = _axolotl_pattern(text, rows[1] if rows else text).catch(names)
+        caught = _axolotl_pattern(text, rows[1] if rows else text, other_cause).catch(names)
         if not rows:
             whole |= dict.fromkeys(caught, text)
             continue
@@ -52,7 +56,7 @@ def axolotl(setting: Any, outline: Outline) -> list[TrainedSlice]:
     return trained + [rows for found in by_rows.values() for rows in found]
 
 
-def _axolotl_pattern(text: str, name: str) -> Pattern:
+def _axolotl_pattern(text: str, name: str, other_cause: str) -> Pattern:
     source = ".+".join(part.replace(".", r"\.") for part in name.split(".+"))
     if "\\." in name:
         hint = "axolotl escapes the dots itself: leave out the backslashes."
@@ -60,7 +64,7 @@ def _axolotl_pattern(text: str, name: str) -> Pattern:
         hint = "To axolotl '.*' means any number of dots; write '.+' for any text."
     else:
         hint = "axolotl's patterns must match from the start of the name."
-    return Pattern(text, regex(text, source).match, hint)
+    return Pattern(text, regex(text, source).match, hint + other_cause)
 
 
 def _rows(outline: Outline, named: Named, rows: re.Match[str]) -> TrainedSlice:
@@ -106,6 +110,7 @@ def llama_factory(setting: Any, outline: Outline) -> list[TrainedSlice]:
             warn(
                 f"freeze_trainable_layers also catches {quoted([x.name for x in others])}: "
                 "LLaMA-Factory looks for a layer's number anywhere in the name."
+                + renaming_hint(outline.view)
             )
         chosen.update(others)
 

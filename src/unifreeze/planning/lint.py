@@ -4,12 +4,13 @@ import difflib
 import re
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 from unifreeze.planning.cursor import NoMatch, Refusal
 from unifreeze.planning.roles import BUILT_IN
 from unifreeze.planning.select import Matcher
 from unifreeze.spec.rules import Rules
-from unifreeze.spec.syntax import TRAIN, Bound, Deep, Index, Name, Selector, Slice
+from unifreeze.spec.syntax import TRAIN, Bound, Choice, Deep, Index, Name, Selector, Slice, Step
 
 _LOOKS_ABSOLUTE = 1e-3
 
@@ -51,6 +52,42 @@ def _runs_backwards(item: Bound | Slice) -> bool:
     return start.count < stop.count if start.from_end else start.count > stop.count
 
 
+def list_in_brackets(matcher: Matcher, selector: Selector) -> Iterator[str]:
+    """`weight[3, 7]` is row 3 and column 7, where its author may have meant two rows."""
+    for index in _final_brackets(selector.steps):
+        if not index.looks_like_a_list:
+            continue
+        *listed, as_slices = (
+            replace(selector, steps=_with_brackets(selector.steps, index, Index(items)))
+            for items in (*((item,) for item in dict.fromkeys(index.items)), index.items)
+        )
+        note = f"in '{selector}', each number of {index} counts another axis; it is no list."
+        if all(_count(matcher, one) for one in listed):
+            note += f" For several positions on one axis, write '{', '.join(map(str, listed))}'."
+        yield f"{note} To keep what it selects now, write '{as_slices}'."
+
+
+def _final_brackets(steps: tuple[Step, ...]) -> Iterator[Index]:
+    if isinstance(last := steps[-1], Index):
+        yield last
+    for option in last.options if isinstance(last, Choice) else ():
+        yield from _final_brackets(option)
+
+
+def _with_brackets(steps: tuple[Step, ...], old: Index, new: Index) -> tuple[Step, ...]:
+    last = steps[-1]
+    if isinstance(last, Choice):
+        last = Choice(tuple(_with_brackets(option, old, new) for option in last.options))
+    return (*steps[:-1], new if last is old else last)
+
+
+def _count(matcher: Matcher, selector: Selector) -> int:
+    try:
+        return len(matcher.leaves(selector))
+    except (NoMatch, Refusal):
+        return 0
+
+
 def shallow_star(matcher: Matcher, selector: Selector, matched: int) -> Iterator[str]:
     """In a shell or `fnmatch`, the star of `*.bias` and `*norm*` reaches any depth."""
     first, *rest = steps = selector.steps
@@ -59,11 +96,7 @@ def shallow_star(matcher: Matcher, selector: Selector, matched: int) -> Iterator
     if not all(isinstance(step, Name) for step in steps) or (first.text == "*" and not rest):
         return
     deep = Selector((Deep(), *(rest if first.text == "*" else steps)))
-    try:
-        everywhere = len(matcher.leaves(deep))
-    except (NoMatch, Refusal):
-        return
-    if everywhere > matched:
+    if (everywhere := _count(matcher, deep)) > matched:
         yield (
             f"'*' stays within one segment, so '{selector}' matches {matched} of the {everywhere} "
             f"leaves that '{deep}' would. Write that for any depth, or name the layers you mean."

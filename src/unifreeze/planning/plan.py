@@ -1,11 +1,12 @@
 """The plan: a spec compiled for one model."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from unifreeze.backends.flat import FlatModel, flatten
 from unifreeze.errors import MismatchError, SpecError, warn
@@ -19,7 +20,7 @@ from unifreeze.spec.rules import Rules, parse
 from unifreeze.spec.syntax import FROZEN
 from unifreeze.view.leaf import Leaf, LeafType
 from unifreeze.view.outline import Outline
-from unifreeze.view.paths import dotted
+from unifreeze.view.paths import spelt
 from unifreeze.view.view import View
 
 
@@ -35,7 +36,7 @@ class Plan:
     view: View
     rules: Rules
     pieces: tuple[Pieces, ...]
-    """For each leaf of the view. State and fixed leaves have none."""
+    """For each leaf of the view. Fixed leaves have none, and nor has state unless it trains."""
 
     @functools.cached_property
     def groups(self) -> tuple[str, ...]:
@@ -150,7 +151,7 @@ def bind(
 
 @functools.lru_cache(maxsize=16)
 def _compile(view: View, rules: Rules) -> tuple[Plan, tuple[str, ...]]:
-    if not any(leaf.can_train for leaf in view.leaves):
+    if not any(leaf.may_train for leaf in view.leaves):
         kinds = sorted({str(leaf.dtype or "not an array") for leaf in view.leaves})
         raise SpecError(
             f"the model has no floating-point parameters ({len(view.leaves)} leaves: "
@@ -164,20 +165,25 @@ def _compile(view: View, rules: Rules) -> tuple[Plan, tuple[str, ...]]:
         f"'{name}' is beside 'params' and no rule names it, so it stays fixed. "
         f"Write 'train {name}' to train it, or 'freeze {name}' to say that this is meant."
         for extra in dict.fromkeys(extras)
-        if extra not in named and (name := dotted(extra))
+        if extra not in named and (name := spelt(extra))
     ]
     compiled = Plan(view, rules, resolve(matches, rules))
     return compiled, (*notes, *_frozen_by_waiting(compiled))
 
 
 def _frozen_by_waiting(compiled: Plan) -> list[str]:
-    """`Rules.at` turns a waiting rule into `freeze`, which also reaches siblings of `params`."""
+    """`Rules.at` turns a waiting rule into `freeze`, which also reaches what must be named."""
     view, rules = compiled.view, compiled.rules
-    extras = [i for i, x in enumerate(view.leaves) if x.type is LeafType.EXTRA]
-    for step in sorted({rule.start - 1 for rule in rules.rules if rule.start and extras}):
+    named = [
+        i
+        for i, leaf in enumerate(view.leaves)
+        if leaf.type is not LeafType.PARAMETER and compiled.trained[i] is not None
+    ]
+    for step in sorted({rule.start - 1 for rule in rules.rules if rule.start and named}):
         now = rules.at(step)
-        meant, found = compiled.at(step).pieces, resolve(RuleMatches(view, now), now)
-        if lost := [i for i in extras if treatment(meant[i]) != treatment(found[i])]:
+        meant = compiled.at(step).trained
+        found = Plan(view, now, resolve(RuleMatches(view, now), now)).trained
+        if lost := [i for i in named if meant[i] != found[i]]:
             return [
                 f"'{view.path(lost[0])}' trains at step {step}, but spec.at({step}) freezes it, "
                 "because a 'from' rule that comes later matches it too. Put the rule that names "
@@ -187,20 +193,32 @@ def _frozen_by_waiting(compiled: Plan) -> list[str]:
 
 
 def _shared_arrays(flat: FlatModel, compiled: Plan) -> list[str]:
-    first: dict[int, int] = {}
+    first: dict[Hashable, int] = {}
     notes = []
     for i, (value, pieces) in enumerate(zip(flat.values, compiled.pieces, strict=True)):
         # Numbers and bare shapes may be one object by chance.
-        if pieces and hasattr(value, "ravel") and (other := first.setdefault(id(value), i)) != i:
+        if not (pieces and hasattr(value, "ravel")):
+            continue
+        if (other := first.setdefault(_identity(value), i)) != i:
             if compiled.pieces[other] == pieces or len(notes) >= 5:
                 continue
             if treatment(compiled.pieces[other]) != treatment(pieces):
                 notes.append(
                     f"'{compiled.view.path(other)}' and '{compiled.view.path(i)}' are one array "
-                    "object, but JAX sees two parameters and the spec treats them differently, so "
-                    "they will drift apart. If they are meant to be tied, store the array once."
+                    "in memory, but JAX sees two parameters and the spec treats them differently, "
+                    "so they will drift apart. If they are meant to be tied, store the array once."
                 )
     return notes
+
+
+def _identity(array: Any) -> Hashable:
+    """NumPy arrays are one if they are the same view of memory, and others if they are one object.
+
+    Empty and broadcast arrays may share an address by chance.
+    """
+    if not (isinstance(array, np.ndarray) and array.size and all(array.strides)):
+        return id(array)
+    return array.ctypes.data, array.shape, array.strides, array.dtype
 
 
 @functools.lru_cache(maxsize=16)
@@ -216,12 +234,13 @@ def _fit(made: Plan, view: View, shards: bool) -> Plan:
         i = made.view.index.get(leaf.address)
         known = leaf if i is None else made.view.leaves[i]
         if i is None and leaf.can_train:
-            raise _differs(dotted(leaf.address), "it is in this tree, and not in the plan")
+            raise _differs(spelt(leaf.address), "it is in this tree, and not in the plan")
         own = () if i is None else made.pieces[i]
+        trains = i is not None and made.trained[i] is not None
         if shards and is_shard(leaf.shape, known.shape):
             own = on_shard(own, leaf.shape, made.view.path(made.view.index[leaf.address]))
             known = known._replace(shape=leaf.shape)
-        if known.can_train and not _interchangeable(known, leaf):
+        if (known.can_train or trains) and not _interchangeable(known, leaf):
             difference = f"the plan has {_describe(known)}, and this tree {_describe(leaf)}"
             raise _differs(made.view.path(made.view.index[leaf.address]), difference)
         leaves.append(known._replace(dtype=leaf.dtype, shape=leaf.shape))

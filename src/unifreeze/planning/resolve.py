@@ -32,7 +32,7 @@ _whole = functools.lru_cache(maxsize=1024)(Region.all)
 
 
 def resolve(matches: RuleMatches, rules: Rules) -> tuple[Pieces, ...]:
-    """The pieces of every leaf. One that cannot train has none."""
+    """The pieces of every leaf. State has none unless a rule names it, and fixed leaves never."""
     view = matches.outline.view
     found: list[Pieces] = [()] * len(view.leaves)
     deciders: dict[int, Node] = {}
@@ -40,9 +40,12 @@ def resolve(matches: RuleMatches, rules: Rules) -> tuple[Pieces, ...]:
     sets_rest = rules.entries or rules.rules[:1] == (Rule(EVERYTHING, FROZEN),)
     # Arrays of one stack mostly have the same matches, and many have the same shape.
     pieces_of = functools.cache(functools.partial(_last_rule_wins, rules))
-    for node in view.parameters(view.root):
+    for node in view.root.leaves():
         assert node.leaf is not None
         leaf, on = view.leaves[node.leaf], tuple(matches.on.get(node, ()))
+        is_named = any(rules.rules[match.rule].label != FROZEN for match in on)
+        if not (leaf.can_train or leaf.type is LeafType.QUANTISED or is_named):
+            continue
         default = rules.default if leaf.type is LeafType.PARAMETER else FROZEN
         if rules.entries:
             _check_agreement(node, leaf, on, rules)

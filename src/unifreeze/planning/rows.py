@@ -2,16 +2,18 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from unifreeze.planning.plan import Plan
 from unifreeze.planning.resolve import Piece
 from unifreeze.regions.grid import union
-from unifreeze.spec.syntax import Name
+from unifreeze.regions.region import Region
+from unifreeze.spec.syntax import FROZEN
 from unifreeze.text import abridged
-from unifreeze.view.leaf import LeafType
+from unifreeze.view.leaf import Leaf, LeafType
 from unifreeze.view.node import Node, number
+from unifreeze.view.paths import spelt
 
 
 class Row(NamedTuple):
@@ -29,8 +31,17 @@ class Row(NamedTuple):
         return self.path, self.group, self.kind, self.rule
 
 
+def is_counted(leaf: Leaf, trained: Region | None) -> bool:
+    """Whether its elements count among the model's parameters, trainable or frozen."""
+    return leaf.can_train or leaf.quantised_weights > 0 or trained is not None
+
+
 def parameter_rows(plan: Plan) -> list[Row]:
-    return [row._replace(path=row.path.removeprefix(".")) for row in _under(plan, plan.view.root)]
+    view = plan.view
+    counted = (i for i, leaf in enumerate(view.leaves) if is_counted(leaf, plan.trained[i]))
+    unusual = (view.node(i) for i in counted if not view.leaves[i].can_train)
+    also = {above for node in unusual for above in node.lineage()}
+    return [row._replace(path=row.path.removeprefix(".")) for row in _under(plan, view.root, also)]
 
 
 def other_rows(plan: Plan) -> list[Row]:
@@ -39,12 +50,14 @@ def other_rows(plan: Plan) -> list[Row]:
     found: dict[tuple[str, str], list[int]] = defaultdict(list)
     for i in view.ordered:
         leaf = view.leaves[i]
-        if not leaf.can_train and leaf.dtype is not None:
+        if not is_counted(leaf, plan.trained[i]) and leaf.dtype is not None:
             group = "state" if leaf.type is LeafType.STATE else "fixed"
-            found[group, view.node(i).name].append(i)
+            found[group, _name(leaf, view.node(i))].append(i)
     return [
         Row(
-            _text(view.node(leaves[0]).path) if len(leaves) == 1 else f"**.{_text([name])}",
+            spelt((*view.node(leaves[0]).path[:-1], name))
+            if not leaves[1:]
+            else f"**.{spelt([name])}",
             group,
             "/".join(sorted({str(view.leaves[i].dtype) for i in leaves})),
             None,
@@ -54,13 +67,21 @@ def other_rows(plan: Plan) -> list[Row]:
     ]
 
 
-def _under(plan: Plan, node: Node) -> list[Row]:
-    """Rows for what `node` holds. Each path is what follows the node's own."""
+def _name(leaf: Leaf, node: Node) -> str:
+    """What trains only if named is shown by the name that does it."""
+    return node.own if leaf.trains_if_named else node.name
+
+
+def _under(plan: Plan, node: Node, also: Container[Node]) -> list[Row]:
+    """Rows for what `node` holds. Each path is what follows the node's own.
+
+    `also` has the nodes that hold no ordinary parameter, and yet have rows.
+    """
     rows = _leaf_rows(plan, node)
     alike: dict[object, list[tuple[Node, list[Row]]]] = defaultdict(list)
     for child in node.children.values():
-        if child.children and child.arrays:
-            inner = _under(plan, child)
+        if child.children and (child.arrays or child in also):
+            inner = _under(plan, child, also)
             numbered = number(child.name)
             key = (numbered[0], *(row.pattern for row in inner)) if numbered else child
             alike[key].append((child, inner))
@@ -76,10 +97,15 @@ def _leaf_rows(plan: Plan, layer: Node) -> list[Row]:
     view, kinds = plan.view, plan.outline.kinds
     alike: dict[object, list[tuple[str, Row]]] = defaultdict(list)
     for node in [layer] if layer.leaf is not None and not layer.parent else layer.children.values():
-        if node.leaf is None or not plan.pieces[node.leaf]:
+        if node.leaf is None or not is_counted(leaf := view.leaf(node), plan.trained[node.leaf]):
             continue
+        name = _name(leaf, node)
         if (holder := view.node(node.leaf)) is not node:
-            alike[node].append((node.name, Row(f" = {_text(holder.path)}", "tied", "", None, 0)))
+            alike[node].append((name, Row(f" = {holder}", "tied", "", None, 0)))
+            continue
+        if leaf.quantised_weights and plan.trained[node.leaf] is None:
+            row = Row("", FROZEN, str(leaf.dtype), None, leaf.quantised_weights)
+            alike[row.pattern].append((name, row))
             continue
         by_rule: dict[int | None, list[Piece]] = defaultdict(list)
         for piece in plan.pieces[node.leaf]:
@@ -87,13 +113,15 @@ def _leaf_rows(plan: Plan, layer: Node) -> list[Row]:
         for rule, pieces in by_rule.items():
             region = union([piece.region for piece in pieces])
             kind = kinds.of(node) or ("bias" if kinds.is_bias(node) else "")
+            kind = kind if leaf.can_train else ""
             rates = frozenset(piece.rate for piece in pieces)
             row = Row(str(region), pieces[0].label, kind, rule, region.size, rates, pieces[0].start)
-            alike[row.pattern].append((node.name, row))
+            alike[row.pattern].append((name, row))
     rows = []
     for same in alike.values():
         names = sorted((name for name, _ in same), key=lambda name: name != "weight")
-        listed = ",".join(_text([name]) for name in names[:4])
+        listed = ",".join(spelt([name]) for name in names[:4])
+        listed = str(layer) if layer.leaf is not None and not layer.parent else listed
         listed += f",... {len(names):,} in all" if names[4:] else ""
         row = _sum([row for _, row in same])
         rows.append(row._replace(path=(f".{{{listed}}}" if names[1:] else f".{listed}") + row.path))
@@ -107,17 +135,11 @@ def _sum(rows: Sequence[Row]) -> Row:
 
 def _members_text(names: list[str]) -> str:
     if len(names) == 1:
-        return "." + _text(names)
+        return "." + spelt(names)
     numbered = [found for name in names if (found := number(name))]
     stem, counts = numbered[0][0], sorted(count for _, count in numbered)
     steps = {b - a for a, b in itertools.pairwise(counts)}
-    if len(steps) == 1 and (len(counts) > 2 or steps == {1}):
-        index = f"{counts[0]}:{counts[-1] + 1}" + (f":{steps.pop()}" if steps != {1} else "")
-    else:
-        index = abridged(list(map(str, counts)), 6, "|")
-    return f".{_text([stem])}[{index}]" if stem else f"[{index}]"
-
-
-def _text(path: Sequence[str]) -> str:
-    """As a selector spells it, so that odd characters in a key cannot disturb the table."""
-    return ".".join(str(Name.literal(segment)) for segment in path)
+    if len(steps) > 1 or steps == {0}:
+        return ".{" + abridged([spelt([name]) for name in names], 6, ",") + "}"
+    index = f"{counts[0]}:{counts[-1] + 1}" + (f":{steps.pop()}" if steps != {1} else "")
+    return f".{spelt([stem])}[{index}]" if stem else f"[{index}]"

@@ -10,6 +10,7 @@ from unifreeze.planning import lint
 from unifreeze.planning.cursor import BlockPosition, Cursor
 from unifreeze.planning.declared import declared_outline
 from unifreeze.planning.match_errors import MatchErrors
+from unifreeze.planning.naming import named_exactly, naming_steps
 from unifreeze.planning.select import Matcher
 from unifreeze.regions.grid import Pick
 from unifreeze.regions.intervals import Cuts
@@ -49,10 +50,13 @@ class RuleMatches:
         self._taken: dict[int, list[Node]] = {}
         self._view = view
         self._entries = rules.entries
+        self._definitions = rules.definitions
         self._errors = MatchErrors(Matcher(self.outline, rules.definitions))
         for statement in rules.statements:
             if isinstance(statement, Definition):
                 self._errors.leaves(Selector((Role(statement.name, span=statement.span),)))
+                for selector in (*statement.selection.selectors, *statement.selection.excepted):
+                    self.notes += lint.list_in_brackets(self._errors.matcher, selector)
         for i, rule in enumerate(rules.rules):
             self._add(i, rule, implicit=i == 0 and rules.entries > 0)
         self._errors.raise_any()
@@ -64,8 +68,17 @@ class RuleMatches:
             hit
             for selector in _excusing_bias(rule.selection.selectors)
             for hit in self._hits(selector, trains=rule.label != FROZEN and not implicit)
-            if rule.label == FROZEN or self._can_train(hit)
+            if not implicit or rule.label == FROZEN or self._can_train(hit)
         ]
+        if rule.label == FROZEN:
+            # What trains only if named needs no freezing, unless an earlier rule has named it.
+            # A dict's entries have no order, so there it may yet be named.
+            unordered = 0 < i < self._entries
+            hits = [
+                hit
+                for hit in hits
+                if unordered or self._view.leaf(hit.node).can_train or hit.node in self.on
+            ]
         excepted = self._excepted(rule, hits)
         hits = [hit for hit in hits if not hit.void]
         if rule.decay is not None and hits and not any(hit.place for hit in hits):
@@ -112,23 +125,39 @@ class RuleMatches:
     def _hits(self, selector: Selector, trains: bool) -> list[Cursor]:
         hits = self._errors.leaves(selector)
         self.notes += lint.shallow_star(self._errors.matcher, selector, len(hits))
+        self.notes += lint.list_in_brackets(self._errors.matcher, selector) if hits else ()
         self.named.update(hit.node for hit in hits if hit.named)
-        if trains and hits and not any(map(self._can_train, hits)):
-            leaf = self._view.leaf(hits[0].node)
-            fixed = "is marked as fixed" if leaf.info.trains is False else f"has dtype {leaf.dtype}"
-            reason = {
-                LeafType.STATE: "is state",
-                LeafType.FIXED: fixed,
-                LeafType.SETTING: "is not an array of numbers",
-                LeafType.EXTRA: "is beside 'params', so a selector must start with its name",
-            }[leaf.type]
+        if not trains:
+            return [hit for hit in hits if self._view.leaf(hit.node).may_train]
+        exact = named_exactly(self._errors.matcher, selector, hits, self._definitions)
+        found = [hit for hit in hits if hit.node in exact or self._can_train(hit)]
+        if hits and not found:
             problem = f"'{selector}' matches only leaves that cannot train"
-            self._errors.add(problem, selector.span, f"'{hits[0].node}' {reason}.")
-        return [hit for hit in hits if self._view.leaf(hit.node).can_train]
+            self._errors.add(problem, selector.span, self._why_not([hit.node for hit in hits]))
+        return found
 
     def _can_train(self, hit: Cursor) -> bool:
         leaf_type = self._view.leaf(hit.node).type
         return leaf_type is LeafType.PARAMETER or (leaf_type is LeafType.EXTRA and hit.named)
+
+    def _why_not(self, nodes: list[Node]) -> str:
+        """Why the first of `nodes` cannot train, or the first that naming it would help."""
+        node = next((n for n in nodes if self._view.leaf(n).trains_if_named), nodes[0])
+        leaf = self._view.leaf(node)
+        fixed = "is marked as fixed" if leaf.info.trains is False else f"has dtype {leaf.dtype}"
+        reason = {
+            LeafType.STATE: "is state, to judge by its name"
+            if leaf.trains_if_named
+            else "is state",
+            LeafType.FIXED: fixed,
+            LeafType.QUANTISED: "is part of a quantised weight",
+            LeafType.SETTING: "is not an array of numbers",
+            LeafType.EXTRA: "is beside 'params', so a selector must start with its name",
+        }[leaf.type]
+        if not leaf.trains_if_named:
+            return f"'{node}' {reason}."
+        name = Selector(naming_steps(node))
+        return f"'{name}' {reason}. To train it all the same, name it exactly: 'train {name}'."
 
     def _excepted(self, rule: Rule, hits: list[Cursor]) -> dict[Node, list[Cuts]]:
         excepted: dict[Node, list[Cuts]] = defaultdict(list)

@@ -4,7 +4,7 @@ import html
 from typing import Any
 
 from unifreeze.planning.plan import Plan, SpecLike, bind
-from unifreeze.planning.rows import Row, other_rows, parameter_rows
+from unifreeze.planning.rows import Row, is_counted, other_rows, parameter_rows
 from unifreeze.text import printable, table
 from unifreeze.view.leaf import Leaf
 
@@ -17,7 +17,8 @@ class Summary:
 
     Attributes:
         trainable: How many floating-point parameter elements train, at any stage.
-        frozen: How many never do. State and fixed leaves count as neither.
+        frozen: How many never do, with the weights of quantised arrays. Their scales, state and
+            fixed leaves count as neither, unless the spec trains them.
         trainable_bytes: The storage of the former.
         frozen_bytes: The storage of the latter.
     """
@@ -27,15 +28,17 @@ class Summary:
         self.trainable = self.frozen = self.trainable_bytes = self.frozen_bytes = 0
         self._other_bytes = self._saved_bytes = 0
         for leaf, region in zip(plan.view.leaves, plan.trained, strict=True):
-            if not leaf.can_train:
+            if not is_counted(leaf, region):
                 self._other_bytes += leaf.size * _itemsize(leaf)
                 continue
             live = 0 if region is None else region.size
+            frozen = (leaf.quantised_weights or leaf.size) - live
+            stored = (leaf.size - live) * _itemsize(leaf)
             self.trainable += live
-            self.frozen += leaf.size - live
+            self.frozen += frozen
             self.trainable_bytes += live * _itemsize(leaf)
-            self.frozen_bytes += (leaf.size - live) * _itemsize(leaf)
-            self._saved_bytes += (leaf.size - live) * max(0, 4 - _itemsize(leaf))
+            self.frozen_bytes += stored
+            self._saved_bytes += max(0, 4 * frozen - stored)
 
     def __str__(self) -> str:
         return "\n".join([*table([_HEADER, *self._cells()], right=_SIZE), "", *self._totals()])

@@ -63,7 +63,10 @@ class Name(_Placed):
         return self.text in texts
 
     def __str__(self) -> str:
-        return json.dumps(self.text, ensure_ascii=False) if self.exact else self.text
+        if not self.exact:
+            return self.text
+        text = json.dumps(self.text, ensure_ascii=False)
+        return "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in text)
 
 
 @dataclass(frozen=True)
@@ -118,7 +121,18 @@ class Slice(NamedTuple):
 
 @dataclass(frozen=True)
 class Index(_Placed):
+    """Brackets. Those that a program makes, which have no span, never look like a list."""
+
     items: tuple[Bound | Slice, ...]
+
+    def __post_init__(self) -> None:
+        if self.span is None and self.looks_like_a_list:
+            object.__setattr__(self, "items", tuple(map(_as_slice, self.items)))
+
+    @property
+    def looks_like_a_list(self) -> bool:
+        """Whether, like `[3, 7]`, it could be taken for several positions on one axis."""
+        return len(set(self.items)) > 1 and all(isinstance(item, Bound) for item in self.items)
 
     def __str__(self) -> str:
         return f"[{', '.join(map(str, self.items))}]"
@@ -193,6 +207,14 @@ class Stacked:
 
 
 Statement = Rule | Definition | Stacked
+
+
+def _as_slice(item: Bound | Slice) -> Slice:
+    if isinstance(item, Slice):
+        return item
+    if not item.from_end:
+        return Slice(item, Bound(item.count + 1))
+    return Slice(item, Bound(item.count - 1, True) if item.count > 1 else None)
 
 
 def _steps_text(steps: tuple[Step, ...]) -> str:

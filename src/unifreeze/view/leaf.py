@@ -25,6 +25,8 @@ class LeafType(enum.Enum):
     STATE = "state"
     FIXED = "fixed"
     """Integers, booleans, PRNG keys, and what the model itself marks as constant."""
+    QUANTISED = "quantised"
+    """The floats of a quantised weight: its scales and zero points, or its 8-bit values."""
     SETTING = "setting"
     """Not data at all (a function, a string). A tree of gradients has `None` in its place."""
 
@@ -116,10 +118,19 @@ class Leaf(NamedTuple):
     """For those of them that the backend has described."""
     bare_is_first: bool
     """Whether its framework names repeats `x`, `x_1`, `x_2`."""
+    trains_if_named: bool = False
+    """Whether only a guess keeps it from training, which a selector that names it overrules."""
+    quantised_weights: int = 0
+    """How many weights it stores, if it holds the values of a quantised array."""
 
     @property
     def can_train(self) -> bool:
         return self.type is LeafType.PARAMETER or self.type is LeafType.EXTRA
+
+    @property
+    def may_train(self) -> bool:
+        """Whether some spec could make it train."""
+        return self.can_train or self.trains_if_named
 
     @property
     def size(self) -> int:

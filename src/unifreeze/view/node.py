@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Iterator
 
-from unifreeze.view.paths import Path, dotted
+from unifreeze.view.paths import Path, spelt
 
 Family = dict[int, list["Node"]]
 """Siblings by their numbers, ascending. `conv1` and `conv_1` would share a number."""
@@ -87,7 +87,8 @@ class Node:
         return bare if beside and bare is not None and bare.children and bare.arrays else None
 
     def __str__(self) -> str:
-        return dotted(self.path)
+        """The selector for it. A model that is one bare array has no name but `**`."""
+        return "**" if self.parent is None and self.leaf is not None else spelt(self.path)
 
 
 def number(name: str) -> tuple[str, int] | None:

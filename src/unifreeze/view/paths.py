@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
@@ -9,9 +10,22 @@ from typing import Any, TypeVar
 Path = tuple[str, ...]
 Segment = TypeVar("Segment")
 
+_PLAIN = re.compile(r"[\w-]+")
+
 
 def dotted(path: Path) -> str:
+    """The segments joined as they are, for names in files and for other tools' patterns."""
     return ".".join(path)
+
+
+def spelt(path: Iterable[str]) -> str:
+    """The path as a selector spells it, with odd segments in quotes. Messages show this form."""
+    return ".".join(part if _PLAIN.fullmatch(part) else _in_quotes(part) for part in path)
+
+
+def _in_quotes(segment: str) -> str:
+    text = json.dumps(segment, ensure_ascii=False)
+    return "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in text)
 
 
 def split_keys(keys: Iterable[Any]) -> Path:

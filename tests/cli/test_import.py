@@ -2,7 +2,9 @@ import json
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 A = "a.safetensors"
 
@@ -137,3 +139,56 @@ def test_a_tag_is_never_run(run):
     text = "x: !!python/object/apply:os.mkdir [made]\nfrozen_keys: []"
     assert imported(run, "octo", text).code == 0
     assert not Path("made").exists()
+
+
+def write_checkpoint(*names):
+    save_file({name: np.ones((2, 2), "float32") for name in names}, A)
+
+
+@pytest.mark.parametrize(
+    ("text", "count"),
+    [
+        ("trainable_parameters_mask: []", 8),
+        ("base_config: base.yml\nfreeze_vision_encoder_params: true", 8),
+        ("freeze_vision_encoder_params: no", 12),
+        ("freeze_vision_encoder_params: false\ntrainable_parameters_mask: [vision_encoder]", 8),
+    ],
+)
+def test_maxtext_freezes_a_vision_encoder_unless_told_not_to(run, text, count):
+    parts = ("decoder", "vision_encoder/Llama4VisionModel_0", "vision_encoder/Llama4Projector_0")
+    write_checkpoint(*(f"params/{part}/kernel" for part in parts))
+    ran = imported(run, "maxtext", text, "--json")
+    assert (ran.json["trainable"], ran.json["warnings"]) == (count, [])
+
+
+def test_maxtext_defaults_do_not_pass_unseen(run):
+    text = "freeze_vision_encoder_params: true\n"
+    assert "sft.yml sets" in imported(run, "maxtext", text + "base_config: sft.yml").err
+    misspelt = imported(run, "maxtext", text + "trainable_parameter_mask: [mlp]")
+    assert (misspelt.code, "mean 'trainable_parameters_mask'" in misspelt.err) == (4, True)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["language_model.model.layers.0.weight", "model.layers.0.mlp.experts.3.up_proj.weight"],
+)
+def test_axolotl_on_a_checkpoint_that_is_renamed_on_load(run, name):
+    write_checkpoint(name, "lm_head.weight")
+    code, _, err = imported(run, "axolotl", "unfrozen_parameters: [lm_head]", "--strict")
+    assert code == 6
+    assert re.search(f"{name}.*transformers 5.*Spec.from_dialect", err)
+
+
+def test_octo_points_from_the_pretraining_to_the_fine_tuning(run):
+    text = json.dumps({"optimizer": {"frozen_keys": ["embed.*"]}})
+    assert imported(run, "octo", text, name="config.json").err == ""
+    assert imported(run, "octo", text, name="finetune_config.json").err == ""
+    assert "finetune_config.json: pass" in imported(run, "octo", text, name="config.json").err
+
+
+def test_odd_keys_are_printed_as_selectors(run):
+    write_checkpoint("nn$params.w", "other.w")
+    path = run("show", A, "--json").json["rows"][0]["path"]
+    assert run("check", A, f"train {path}", "--json").json["trainable"] == 4
+    save_file({"nn$params.w": np.zeros((2, 2), "float32")}, "b.safetensors")
+    assert run("diff", A, "b.safetensors", "--json").json["changes"][0]["path"] == path

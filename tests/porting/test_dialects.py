@@ -342,3 +342,54 @@ def test_models_that_a_setting_cannot_be_read_against():
         Spec.from_dialect(
             "axolotl", ["attn.query[:1]"], nested(["attn/query/kernel"], shape=(2, 3, 4))
         )
+
+
+TOWERS = {"vision_encoder/Gemma3VisionEncoderLayer_0/kernel", "audio_encoder/Whisper_0/kernel"}
+BESIDE_TOWERS = {
+    "decoder/mlp/kernel",
+    "vision_encoder/VisionEmbedder_0/kernel",
+    "audio_encoder/Qwen3OmniAudioProjector_0/kernel",
+}
+
+
+def test_maxtext_freezes_its_encoders_up_to_their_projectors():
+    tree, (audio, vision) = nested(TOWERS | BESIDE_TOWERS), sorted(TOWERS)
+    assert trained("maxtext", [], tree) == trained("maxtext", {}, tree) == BESIDE_TOWERS
+    for key, tower in ("vision", vision), ("audio", audio):
+        setting = {f"freeze_{key}_encoder_params": False}
+        assert trained("maxtext", setting, tree) == BESIDE_TOWERS | {tower}
+    assert trained("maxtext", ["vision_encoder"], tree) == {
+        "vision_encoder/VisionEmbedder_0/kernel"
+    }
+    with pytest.warns(UserWarning, match="freeze_audio_encoder_params is true"):
+        assert trained("maxtext", ["Whisper_0", "mlp"], tree) == {"decoder/mlp/kernel"}
+    for bad in {"freeze_vision_encoder": True}, {"freeze_vision_encoder_params": "false"}:
+        with pytest.raises(SpecError, match="freeze_vision_encoder_params"):
+            Spec.from_dialect("maxtext", bad, tree)
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("family", ["Mixtral", "Gemma3"])
+def test_axolotl_is_exact_on_a_module_and_warns_on_its_checkpoint(family, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    from safetensors.numpy import load_file
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    text = {"vocab_size": 8, "num_hidden_layers": 1, "num_key_value_heads": 1, **sizes}
+    if family == "Mixtral":
+        module = transformers.MixtralForCausalLM(transformers.MixtralConfig(**text))
+        prefix = "model.layers.0.mlp.experts"
+    else:
+        vision = {"num_hidden_layers": 1, "image_size": 8, "patch_size": 4, **sizes}
+        config = transformers.Gemma3Config(
+            text_config=text, vision_config=vision, mm_tokens_per_image=4
+        )
+        module, prefix = transformers.Gemma3ForConditionalGeneration(config), "model.language_model"
+    parameters = dict(module.named_parameters())
+    for form in module, parameters:
+        flags = unifreeze.mask(form, Spec.from_dialect("axolotl", [prefix], form))
+        assert [x for x in parameters if flags[x]] == [x for x in parameters if prefix in x] != []
+
+    module.save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="transformers 5"):
+        Spec.from_dialect("axolotl", [".+"], load_file(tmp_path / "model.safetensors"))

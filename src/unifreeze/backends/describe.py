@@ -39,13 +39,10 @@ def describe(walk: Walk, plain_backend: Backend | None) -> View:
     for visit, (address, collection) in zip(walk.leaves, places, strict=True):
         backend = visit.backend or plain_backend or guesses[visit.keys[:-2]]
         info = walk.info.get(visit.keys, _NO_INFO)
-        if visit.fixed:
-            info = info._replace(trains=False)
         shape, dtype, leaf_type = _classify(visit.value, backend.numbers_are_settings, address)
         in_state = collection and address[collection - 1] in _STATE_COLLECTIONS
         is_state = visit.state or in_state
-        named_state = not is_state and address in state_by_name
-        named_state = named_state and (info.trains is None or visit.fixed)
+        named_state = not is_state and info.trains is None and address in state_by_name
         trains_if_named = named_state and leaf_type is LeafType.PARAMETER and not visit.fixed
         home = ()
         if (is_state or named_state) and leaf_type is not LeafType.SETTING:
@@ -54,6 +51,8 @@ def describe(walk: Walk, plain_backend: Backend | None) -> View:
             info = info._replace(momentum=momentum)
         elif leaf_type is LeafType.PARAMETER and info.trains is False:
             leaf_type = LeafType.FIXED
+        elif leaf_type is LeafType.PARAMETER and visit.fixed:
+            leaf_type = LeafType.WRAPPED
         elif leaf_type is LeafType.PARAMETER and collection:
             leaf_type = LeafType.EXTRA
         if len(info.axes) > len(shape):  # A mask, or a weight that was replaced by a smaller one.

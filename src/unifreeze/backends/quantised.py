@@ -46,7 +46,7 @@ def mark_quantised(leaves: Sequence[Leaf]) -> tuple[Leaf, ...]:
     if held:  # The scales of the layers' inputs are kept apart from those of their weights.
         held.update(i for i, x in enumerate(leaves) if _OF_AN_OPERAND.search(dotted(x.address)))
     for i in held:
-        if leaves[i].can_train:
+        if leaves[i].is_ordinary:
             marked[i] = marked[i]._replace(type=LeafType.QUANTISED, trains_if_named=True)
     return tuple(marked)
 
@@ -60,7 +60,7 @@ def _may_hold_weights(leaf: Leaf) -> bool:
         return False
     if not words.isdisjoint(_TABLES | _SCALES | _ZEROS):
         return False
-    return leaf.dtype.itemsize <= 1 or not words.isdisjoint(_VALUES)
+    return jnp.dtype(leaf.dtype).itemsize <= 1 or not words.isdisjoint(_VALUES)
 
 
 @functools.cache

@@ -41,7 +41,7 @@ def rules_from_mask(params: Any, tree: Any, backend: str | None) -> Rules:
             and len(mask.view.leaves[entries[0]].keys) >= len(leaf.keys)
         ):
             held_state.append(i)
-        if not leaf.can_train:
+        if not leaf.is_ordinary:
             values = []
         array = model.values[i]
         array = array.original if isinstance(array, ForeignArray) else array

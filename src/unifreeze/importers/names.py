@@ -29,7 +29,7 @@ class Named(NamedTuple):
 
 def linen_names(view: View, separator: str, prefix: Path | None = ()) -> list[Named]:
     """The keys joined, with `prefix` for the `params` key; `None` keeps it where there is one."""
-    keys = {i: _keys(view.leaves[i]) for i in view.ordered if view.leaves[i].can_train}
+    keys = {i: _keys(view.leaves[i]) for i in view.ordered if view.leaves[i].is_ordinary}
     own = [path[:-1] for i, path in keys.items() if view.leaves[i].type is LeafType.PARAMETER]
     shared = common_prefix(own)
     # A train state wraps the parameters in more keys than its tool ever sees.
@@ -57,9 +57,9 @@ def torch_names(outline: Outline) -> list[Named]:
     for i in view.ordered:
         leaf, node = view.leaves[i], view.node(i)
         if leaf.info.trains and (leaf.guessed or leaf.backend == "torch"):
-            # The names of `nn.Parameter`s are exact, even where an array of experts looks like a stack.
-            names += [Named(dotted(leaf.keys), i)] if leaf.can_train else []
-        elif leaf.can_train:
+            # An `nn.Parameter` has its exact name, even if it holds experts that look stacked.
+            names += [Named(dotted(leaf.keys), i)] if leaf.is_ordinary else []
+        elif leaf.is_ordinary:
             path = (*leaf.address[:-1], node.own if leaf.backend == "torch" else node.name)
             names += [
                 Named(dotted((*path[:depth], str(layer.position), *path[depth:])), i, layer)

@@ -33,7 +33,7 @@ def warn_if_renamed(tool: str, view: View, names: Sequence[Named]) -> None:
         if found := next((x.name for x in names if re.search(sign, x.name)), None):
             return warn(
                 f"{tool} reads the names of the loaded module, and these are a checkpoint's, such "
-                f"as {found!r}. transformers 5 {change} as it loads one, so this spec may train "
+                f"as {found!r}. As it loads one, transformers 5 {change}. So this spec may train "
                 f"other parameters than {tool} does. {_ADVICE}"
             )
 

@@ -127,7 +127,7 @@ def _parameters(flat: FlatModel, function: str) -> dict[int, Any]:
     for i, (leaf, value) in enumerate(zip(flat.view.leaves, flat.values, strict=True)):
         if isinstance(value, Tensor) and leaf.info.trains:
             found[i] = value.original
-        elif leaf.can_train:
+        elif leaf.is_ordinary:
             raise SpecError(
                 f"{function} takes a PyTorch module or dict(module.named_parameters()), and "
                 f"'{flat.view.path(i)}' is no nn.Parameter. A state_dict() has detached tensors, "

@@ -18,5 +18,6 @@ def write_naming(view: View, pieces: Sequence[Sequence[Piece]], tolerance: float
         for piece in pieces[i] if view.leaves[i].trains_if_named else ():
             options = RuleOptions(piece.label, piece.start, piece.rate)
             named[options].append(naming_steps(view.node(i)))
-    written = write_spec(view, pieces, tolerance=tolerance)
+    others = [() if x.trains_if_named else own for x, own in zip(view.leaves, pieces, strict=True)]
+    written = write_spec(view, others, tolerance=tolerance)
     return Rules((*written.statements, *(how.rule(steps) for how, steps in named.items())))

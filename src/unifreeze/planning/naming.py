@@ -20,7 +20,7 @@ def named_exactly(
     held = {hit.node for hit in hits if view.leaf(hit.node).trains_if_named}
     names = set(_last_names(selector.steps, definitions)) if held else set()
     if names and not _is_spelt_out(selector.steps, definitions):
-        names -= {hit.node.own for hit in hits if view.leaf(hit.node).can_train}
+        names -= {hit.node.own for hit in hits if view.leaf(hit.node).is_ordinary}
     if not (held := {node for node in held if names & _own_names(node)}):
         return held
     return held & {cursor.node for cursor in matcher.nodes(selector)}

@@ -151,7 +151,7 @@ def bind(
 
 @functools.lru_cache(maxsize=16)
 def _compile(view: View, rules: Rules) -> tuple[Plan, tuple[str, ...]]:
-    if not any(leaf.may_train for leaf in view.leaves):
+    if not any(leaf.can_train or leaf.trains_if_named for leaf in view.leaves):
         kinds = sorted({str(leaf.dtype or "not an array") for leaf in view.leaves})
         raise SpecError(
             f"the model has no floating-point parameters ({len(view.leaves)} leaves: "

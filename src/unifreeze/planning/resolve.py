@@ -43,8 +43,7 @@ def resolve(matches: RuleMatches, rules: Rules) -> tuple[Pieces, ...]:
     for node in view.root.leaves():
         assert node.leaf is not None
         leaf, on = view.leaves[node.leaf], tuple(matches.on.get(node, ()))
-        is_named = any(rules.rules[match.rule].label != FROZEN for match in on)
-        if not (leaf.can_train or leaf.type is LeafType.QUANTISED or is_named):
+        if not leaf.can_train and all(rules.rules[match.rule].label == FROZEN for match in on):
             continue
         default = rules.default if leaf.type is LeafType.PARAMETER else FROZEN
         if rules.entries:

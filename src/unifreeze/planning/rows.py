@@ -33,7 +33,7 @@ class Row(NamedTuple):
 
 def is_counted(leaf: Leaf, trained: Region | None) -> bool:
     """Whether its elements count among the model's parameters, trainable or frozen."""
-    return leaf.can_train or leaf.quantised_weights > 0 or trained is not None
+    return leaf.is_ordinary or leaf.quantised_weights > 0 or trained is not None
 
 
 def parameter_rows(plan: Plan) -> list[Row]:
@@ -75,7 +75,7 @@ def _name(leaf: Leaf, node: Node) -> str:
 def _under(plan: Plan, node: Node, also: Container[Node]) -> list[Row]:
     """Rows for what `node` holds. Each path is what follows the node's own.
 
-    `also` has the nodes that hold no ordinary parameter, and yet have rows.
+    `also` has the nodes that hold only state or integers, and yet have rows.
     """
     rows = _leaf_rows(plan, node)
     alike: dict[object, list[tuple[Node, list[Row]]]] = defaultdict(list)
@@ -113,7 +113,7 @@ def _leaf_rows(plan: Plan, layer: Node) -> list[Row]:
         for rule, pieces in by_rule.items():
             region = union([piece.region for piece in pieces])
             kind = kinds.of(node) or ("bias" if kinds.is_bias(node) else "")
-            kind = kind if leaf.can_train else ""
+            kind = kind if leaf.is_ordinary else ""
             rates = frozenset(piece.rate for piece in pieces)
             row = Row(str(region), pieces[0].label, kind, rule, region.size, rates, pieces[0].start)
             alike[row.pattern].append((name, row))

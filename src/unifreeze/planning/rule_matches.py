@@ -77,7 +77,7 @@ class RuleMatches:
             hits = [
                 hit
                 for hit in hits
-                if unordered or self._view.leaf(hit.node).can_train or hit.node in self.on
+                if unordered or self._view.leaf(hit.node).is_ordinary or hit.node in self.on
             ]
         excepted = self._excepted(rule, hits)
         hits = [hit for hit in hits if not hit.void]
@@ -128,7 +128,8 @@ class RuleMatches:
         self.notes += lint.list_in_brackets(self._errors.matcher, selector) if hits else ()
         self.named.update(hit.node for hit in hits if hit.named)
         if not trains:
-            return [hit for hit in hits if self._view.leaf(hit.node).may_train]
+            leaves = ((hit, self._view.leaf(hit.node)) for hit in hits)
+            return [hit for hit, leaf in leaves if leaf.is_ordinary or leaf.trains_if_named]
         exact = named_exactly(self._errors.matcher, selector, hits, self._definitions)
         found = [hit for hit in hits if hit.node in exact or self._can_train(hit)]
         if hits and not found:
@@ -150,6 +151,7 @@ class RuleMatches:
             if leaf.trains_if_named
             else "is state",
             LeafType.FIXED: fixed,
+            LeafType.WRAPPED: "is marked as fixed by the wrapper around it",
             LeafType.QUANTISED: "is part of a quantised weight",
             LeafType.SETTING: "is not an array of numbers",
             LeafType.EXTRA: "is beside 'params', so a selector must start with its name",

@@ -22,13 +22,19 @@ class LeafType(enum.Enum):
     PARAMETER = "parameter"
     EXTRA = "extra"
     """In an unknown sibling of `params`: a parameter only to a selector that names the sibling."""
+    QUANTISED = "quantised"
+    """A quantised weight's floats, such as its scale: a parameter only to an exact name."""
+    WRAPPED = "wrapped"
+    """A parameter in a wrapper that marks it as fixed. It never trains."""
     STATE = "state"
     FIXED = "fixed"
     """Integers, booleans, PRNG keys, and what the model itself marks as constant."""
-    QUANTISED = "quantised"
-    """The floats of a quantised weight: its scales and zero points, or its 8-bit values."""
     SETTING = "setting"
     """Not data at all (a function, a string). A tree of gradients has `None` in its place."""
+
+
+_ORDINARY = (LeafType.PARAMETER, LeafType.EXTRA)
+_PARAMETERS = (*_ORDINARY, LeafType.QUANTISED, LeafType.WRAPPED)
 
 
 class EntryInfo(NamedTuple):
@@ -125,12 +131,16 @@ class Leaf(NamedTuple):
 
     @property
     def can_train(self) -> bool:
-        return self.type is LeafType.PARAMETER or self.type is LeafType.EXTRA
+        """Whether it is a parameter by nature, even one that is held still.
+
+        These give a model its layers and blocks, so quantising or wrapping one renumbers nothing.
+        """
+        return self.type in _PARAMETERS
 
     @property
-    def may_train(self) -> bool:
-        """Whether some spec could make it train."""
-        return self.can_train or self.trains_if_named
+    def is_ordinary(self) -> bool:
+        """Whether it is a parameter that only the spec can hold still."""
+        return self.type in _ORDINARY
 
     @property
     def size(self) -> int:

@@ -84,7 +84,7 @@ def test_selectors(selector, expected):
 
 def test_a_quoted_segment_is_exact():
     assert trained(SMALL, 'train "odd key"') == {'"odd key"'}
-    assert trained({"a*": np.ones(1), "ab": np.ones(1)}, 'train "a*"') == {"a*"}
+    assert trained({"a*": np.ones(1), "ab": np.ones(1)}, 'train "a*"') == {'"a*"'}
 
 
 def test_segments_match_whole():

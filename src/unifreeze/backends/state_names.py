@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from unifreeze.backends.registry import all_backends
 from unifreeze.view.paths import Path, dotted
-from unifreeze.view.stacks import NORM_LAYER
+from unifreeze.view.stack_names import NORM_LAYER
 
 Shape = tuple[int, ...]
 

@@ -11,6 +11,7 @@ from unifreeze.view import stack_doubts
 from unifreeze.view.blocks import Block, stack_blocks
 from unifreeze.view.node import Node, holding_parameters
 from unifreeze.view.outline import Outline
+from unifreeze.view.paths import spelt
 from unifreeze.view.stack_names import counted_by_name, names_several_layers
 from unifreeze.view.stacks import Stack, Stacking, nearest
 
@@ -156,7 +157,7 @@ class Brackets:
     def _read_family(self, parent: Node, stem: str) -> Members:
         family = parent.families[stem]
         members = holding_parameters(family)
-        name = ".".join(filter(None, (*parent.path, stem)))
+        name = spelt((*parent.path, stem) if stem else parent.path)
         blocks = [Block(tuple(nodes)) for nodes in members.values()]
         return Members(name, (parent, stem), blocks, list(members), max(family) + 1)
 

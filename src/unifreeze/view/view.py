@@ -144,6 +144,7 @@ def _name_leaves(layer: Node, leaves: tuple[Leaf, ...]) -> None:
             if own in names
             and node.leaf is not None
             and leaves[node.leaf].type not in (LeafType.STATE, LeafType.SETTING)
+            and not (own == "scale" and leaves[node.leaf].type is LeafType.QUANTISED)
         ]
         if len(found) != 1 or common in layer.children:
             continue

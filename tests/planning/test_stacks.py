@@ -1,0 +1,224 @@
+"""Ensembles, experts, cycles and stacks on other axes: right, or refused with fixes that work."""
+
+import re
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import unifreeze
+from unifreeze import SelectorError
+
+
+def dense(takes, gives, bias=True):
+    return {"kernel": np.ones((takes, gives))} | ({"bias": np.ones(gives)} if bias else {})
+
+
+def block(width=4, hidden=8):
+    return {
+        "up": dense(width, hidden),
+        "down": dense(hidden, width),
+        "norm": {"scale": np.ones(width)},
+    }
+
+
+def stack(tree, count, axis=0):
+    return jax.tree.map(lambda x: np.stack([x] * count, axis), tree)
+
+
+def with_ends(blocks, width=4):
+    return {"embed": {"embedding": np.ones((11, width))}, **blocks, "head": dense(width, 3)}
+
+
+def slices(params, spec):
+    """What trains of each leaf, as the summary spells it."""
+    plan = unifreeze.plan(params, spec)
+    return {plan.view.path(i): str(x) for i, x in enumerate(plan.trained) if x is not None}
+
+
+def offered(params, spec):
+    """The lines that the refusal of `spec` offers, each with what it then trains."""
+    with pytest.raises(SelectorError) as error:
+        unifreeze.plan(params, spec)
+    lines = re.findall(r"'((?:stacked|@blocks =) [^']*)'", str(error.value))
+    return {line: slices(params, f"{line}; {spec}") for line in lines}
+
+
+def under(found, *names):
+    """Whether `found` is all of these modules, and nothing else."""
+    return {path.split(".")[0] for path in found} == set(names) and set(found.values()) == {""}
+
+
+class Block(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return x + nn.Dense(x.shape[-1])(nn.Dense(8)(nn.LayerNorm()(x)))
+
+
+@pytest.mark.parametrize("head", ["head", None])
+def test_the_blocks_of_an_ensemble_are_those_of_each_member(head):
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            for _ in range(6):
+                x = Block()(x)
+            return nn.Dense(3, name=head)(x)
+
+    init = jax.vmap(lambda key: Net().init(key, jnp.ones(4)))
+    params = jax.eval_shape(init, jax.random.split(jax.random.key(0), 5))
+    line = "" if head else "@blocks = Block[:];"
+    if not head:
+        assert under(offered(params, "train @blocks[-2:]")[line[:-1]], "Block_4", "Block_5")
+        assert line[:-1] in offered(params, "train ** decay 0.5")
+    assert under(slices(params, f"{line} train @blocks[-2:]"), "Block_4", "Block_5")
+    plan = unifreeze.plan(params, f"{line} train ** decay 0.5")
+    rates = {plan.view.path(i): [x.rate for x in pieces] for i, pieces in enumerate(plan.pieces)}
+    assert [rates[f"Block_{i}.Dense_0.bias"] for i in range(6)] == [[2.0**i] for i in range(-5, 1)]
+
+
+def test_blocks_that_are_an_ensemble_beside_a_shared_layer_are_not_stages():
+    params = with_ends({f"Block_{i}": stack(block(), 5) for i in range(3)})
+    fixes = offered(params, "train @blocks[-1]")
+    assert under(fixes["@blocks = Block[:]"], "Block_2")
+    assert set(fixes["stacked Block_0, Block_1, Block_2 axis 0"].values()) == {"[4]"}
+
+
+@pytest.mark.parametrize("name", ["q", "VmapCritic_0"])
+def test_critics_are_not_the_blocks_of_a_critic(name):
+    layers = {"Dense_0": dense(5, 8), "Dense_1": dense(8, 8), "Dense_2": dense(8, 1)}
+    params = {"actor": layers, name: stack(layers, 2)}
+    spec = f"train {name}.@blocks[-1]"
+    last = {f"{name}.Dense_2.weight": "", f"{name}.Dense_2.bias": ""}
+    if name == "q":
+        assert offered(params, spec)["@blocks = q.Dense[:]"] == last
+    else:
+        assert last in offered(params, spec).values()
+    assert set(slices(params, f"train {name}[1]").values()) == {"[1]"}
+
+
+def test_a_stack_that_is_named_an_ensemble_needs_no_line():
+    params = {"ensemble": stack({"Dense_0": dense(5, 8), "Dense_1": dense(8, 1)}, 3)}
+    assert set(slices(params, "train @blocks[-1]")) == {
+        "ensemble.Dense_1.weight",
+        "ensemble.Dense_1.bias",
+    }
+
+
+@pytest.mark.parametrize("leaves", [("up.kernel",), ("gate_up_proj", "down_proj"), ("w1",)])
+def test_brackets_after_experts_count_experts(leaves):
+    experts = {name: np.ones((4, 8, 6, 10)) for name in leaves}
+    params = {"layers": {"experts": experts, "norm": {"scale": np.ones((4, 6))}}}
+    for selector in ("**.experts[2]", "layers[:].experts[2]", "layers.experts[2]"):
+        found = slices(params, f"train {selector}")
+        assert list(found.values()) == ["[:, 2]"] * len(leaves)
+    assert set(slices(params, "train layers[1].experts[2]").values()) == {"[1, 2]"}
+    assert set(slices(params, "train layers.norm[2]").values()) == {"[2]"}
+    assert set(slices(params, "train @blocks[-1]").values()) == {"[3]"}
+    array = f"layers.experts.{leaves[0]}"
+    assert list(slices(params, f"train {array}[2]").values()) == ["[2]"]
+    assert list(slices(params, f"train layers[1].experts.{leaves[0]}[2]").values()) == ["[1, 2]"]
+
+
+def test_experts_without_an_axis_of_their_own_do_not_take_that_of_the_layers():
+    experts = {"text": dense(4, 8), "image": dense(4, 8)}
+    params = with_ends({"layers": stack(block() | {"experts": experts}, 3)})
+    with pytest.raises(SelectorError, match="shows no axis for them"):
+        unifreeze.plan(params, "train **.experts[1]")
+    found = slices(params, "stacked layers.experts axis 0; train **.experts[1]")
+    assert set(found.values()) == {"[1]"}
+
+
+def test_a_third_axis_inside_a_stack_may_be_heads_or_a_stack():
+    attention = {name: {"kernel": np.ones((4, 2, 2))} for name in ("wq", "wk")}
+    params = with_ends({"layers": stack(block() | {"attn": attention}, 3)})
+    fixes = offered(params, "train layers.attn[1]")
+    assert set(fixes["stacked layers axis 0"].values()) == {"[1]"}
+    assert set(fixes["stacked layers.attn axis 1"].values()) == {"[:, 1]"}
+
+
+def scanned(hidden, boxed, layers=6):
+    def init(*names):
+        return nn.with_partitioning(nn.initializers.ones, names) if boxed else nn.initializers.ones
+
+    class Layer(nn.Module):
+        @nn.compact
+        def __call__(self, x, _):
+            y = nn.RMSNorm(scale_init=init("embed"))(x)
+            y = nn.Dense(hidden, use_bias=False, kernel_init=init("embed", "mlp"), name="wi")(y)
+            return nn.Dense(8, use_bias=False, kernel_init=init("mlp", "embed"), name="wo")(y), None
+
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            loop = nn.scan(
+                Layer,
+                variable_axes={"params": 1},
+                split_rngs={"params": True},
+                length=layers,
+                metadata_params={nn.PARTITION_NAME: "layers"},
+            )
+            return nn.Dense(3, name="head")(loop(name="layers")(x, None)[0])
+
+    return Net(), jax.eval_shape(Net().init, jax.random.key(0), jnp.ones(8))
+
+
+@pytest.mark.parametrize(("hidden", "boxed"), [(8, True), (16, True), (16, False)])
+def test_a_scan_over_axis_1(hidden, boxed):
+    assert set(slices(scanned(hidden, boxed)[1], "train @blocks[-2:]").values()) == {"[:, 4:6]"}
+
+
+def test_a_scan_over_axis_1_that_axis_0_fits_too_is_refused():
+    fixes = offered(scanned(8, boxed=False)[1], "train @blocks[-2:]")
+    assert {line: set(found.values()) for line, found in fixes.items()} == {
+        "stacked layers axis 0": {"[6:8]"},
+        "stacked layers axis 1": {"[:, 4:6]"},
+    }
+
+
+def test_nnx_names_the_axis_of_a_scan():
+    @nnx.vmap(out_axes=1, transform_metadata={nnx.PARTITION_NAME: "layers"})
+    def make(key):
+        names = {"out_sharding": (None, None), "eager_sharding": False}
+        return nnx.Linear(4, 4, use_bias=False, kernel_metadata=names, rngs=nnx.Rngs(key))
+
+    model = nnx.Dict(body=make(jax.random.split(jax.random.key(0), 4)))
+    assert slices(model, "train body[-1]") == {"body.weight": "[:, 3]"}
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("holder", ["layers", None])
+def test_a_scanned_cycle_is_refused(axis, holder):
+    cycle = {f"layers_{i}": stack(block(), 3, axis) for i in range(2)}
+    params = with_ends({holder: cycle} if holder else cycle)
+    with pytest.raises(SelectorError, match="in doubt") as error:
+        unifreeze.plan(params, "train @blocks[-1:]")
+    if holder or not axis:
+        [last] = re.findall(r"the last is '([^']*)'", str(error.value))
+        found = slices(params, f"train {last}")
+        assert all("layers_1" in path for path in found)
+        assert list(found.values()) == ["[:, 2]" if axis else "[2]"] * 5
+
+
+def test_two_stacks_of_one_length_are_two_stacks():
+    towers = {name: {"layers": stack(block(), 3)} for name in ("encoder", "decoder")}
+    with pytest.raises(SelectorError, match="several runs"):
+        unifreeze.plan(towers, "train @blocks[-1]")
+    stages = {"stages": [{"blocks": stack(block(), 3)} for _ in range(2)]}
+    found = slices(with_ends(stages), "train @blocks[-1]")
+    assert all(path.startswith("stages.1") and x == "[2]" for path, x in found.items())
+
+
+def test_a_stack_with_two_axes_and_one_name_is_refused():
+    params = with_ends({"layers": stack(stack(block(), 3), 2)})
+    for selector in ("@blocks[-1]", "layers[-1]"):
+        fixes = offered(params, f"train {selector}")
+        assert [set(found.values()) for found in fixes.values()] == [{"[1]"}, {"[:, 2]"}]
+
+
+def test_blocks_within_one_layer_of_a_stack_are_those_of_the_listed_form():
+    inner = {"mlp": {f"Dense_{i}": dense(4, 4) for i in range(2)}, "norm": {"scale": np.ones(4)}}
+    found = slices(with_ends({"layers": stack(inner, 3)}), "train layers[2].mlp.@blocks[0]")
+    assert found == {"layers.mlp.Dense_0.weight": "[2]", "layers.mlp.Dense_0.bias": "[2]"}

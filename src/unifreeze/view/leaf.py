@@ -22,11 +22,19 @@ class LeafType(enum.Enum):
     PARAMETER = "parameter"
     EXTRA = "extra"
     """In an unknown sibling of `params`: a parameter only to a selector that names the sibling."""
+    QUANTISED = "quantised"
+    """A quantised weight's floats, such as its scale: a parameter only to an exact name."""
+    WRAPPED = "wrapped"
+    """A parameter in a wrapper that marks it as fixed. It never trains."""
     STATE = "state"
     FIXED = "fixed"
     """Integers, booleans, PRNG keys, and what the model itself marks as constant."""
     SETTING = "setting"
     """Not data at all (a function, a string). A tree of gradients has `None` in its place."""
+
+
+_ORDINARY = (LeafType.PARAMETER, LeafType.EXTRA)
+_PARAMETERS = (*_ORDINARY, LeafType.QUANTISED, LeafType.WRAPPED)
 
 
 class EntryInfo(NamedTuple):
@@ -116,10 +124,23 @@ class Leaf(NamedTuple):
     """For those of them that the backend has described."""
     bare_is_first: bool
     """Whether its framework names repeats `x`, `x_1`, `x_2`."""
+    trains_if_named: bool = False
+    """Whether only a guess keeps it from training, which a selector that names it overrules."""
+    quantised_weights: int = 0
+    """How many weights it stores, if it holds the values of a quantised array."""
 
     @property
     def can_train(self) -> bool:
-        return self.type is LeafType.PARAMETER or self.type is LeafType.EXTRA
+        """Whether it is a parameter by nature, even one that is held still.
+
+        These give a model its layers and blocks, so quantising or wrapping one renumbers nothing.
+        """
+        return self.type in _PARAMETERS
+
+    @property
+    def is_ordinary(self) -> bool:
+        """Whether it is a parameter that only the spec can hold still."""
+        return self.type in _ORDINARY
 
     @property
     def size(self) -> int:

@@ -3,6 +3,7 @@
 import itertools
 
 import equinox as eqx
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
@@ -10,7 +11,6 @@ from flax import nnx
 
 import unifreeze
 from unifreeze import MismatchError, SpecError
-from unifreeze.view.stacks import Stack, Stacks
 
 RNG = np.random.default_rng(0)
 
@@ -107,51 +107,45 @@ def test_a_declared_convolution_is_no_stack():
         np.testing.assert_array_equal(found, source["a.weight"].transpose(axes))
 
 
-def stacked(layers, name, axis):
+def stacked(layers, name, axis, boxed):
     """Blocks that are given as (in, out) matrices and vectors, as a framework would stack them."""
+
+    def stack(arrays):
+        array = np.stack([x.T if name == "weight" else x for x in arrays], axis)
+        names = tuple("layers" if i == axis else None for i in range(array.ndim))
+        return nn.Partitioned(array, names) if boxed and name != "weight" else array
+
     names = {"kernel": name, "bias": "b" if name == "w" else "bias"}
-    return {
-        "blocks": {
-            layer: {
-                names[own]: np.stack([x.T if name == "weight" else x for x in arrays], axis)
-                for own, arrays in leaves.items()
-            }
-            for layer, leaves in layers.items()
-        }
+    blocks = {
+        k: {names[own]: stack(x) for own, x in leaves.items()} for k, leaves in layers.items()
     }
+    return {"blocks": blocks, "gain": np.ones(1, "f")}
 
 
-@pytest.mark.parametrize("is_known", [False, True])
+@pytest.mark.parametrize("boxed", [False, True])
 @pytest.mark.parametrize("bias", [True, False])
-@pytest.mark.parametrize(("depth", "width", "hidden"), [(3, 4, 6), (3, 4, 4), (4, 4, 6), (4, 4, 4)])
-def test_a_stack_on_axis_one_is_right_or_refused(depth, width, hidden, bias, is_known, monkeypatch):
-    """With `is_known`, the view gives each side's true axis, as it does for boxes that name it."""
+@pytest.mark.parametrize("sizes", [(3, 4, 6), (3, 4, 4), (4, 4, 6), (4, 4, 4)])
+def test_a_stack_on_axis_one_is_right_or_refused(sizes, bias, boxed):
+    depth, width, hidden = sizes
     layers = {}
     for layer, shape in (("up", (width, hidden)), ("down", (hidden, width))):
         layers[layer] = {"kernel": noise(depth, *shape)}
         layers[layer] |= {"bias": noise(depth, shape[1])} if bias else {}
-    forms = list(itertools.product(("kernel", "w", "weight"), (0, 1)))
+    is_cube = depth == width == hidden
+    # Without boxes, cubes are stacked on axis 0 for all that anyone can see.
+    forms = [
+        (name, axis)
+        for name, axis in itertools.product(("kernel", "w", "weight"), (0, 1))
+        if not (axis and is_cube) or (boxed and name != "weight")
+    ]
     for ours, theirs in itertools.product(forms, forms):
-        axes, seen = (ours[1], theirs[1]), {}
-
-        def true_axis(stacks, node, axes=axes, seen=seen):
-            return Stack(axes[seen.setdefault(stacks, len(seen))], depth)
-
-        if is_known:
-            monkeypatch.setattr(Stacks, "_find", true_axis)
-        elif depth == width == hidden:
-            continue  # It is a stack on axis 0 for all that anyone can see.
-        expected = stacked(layers, *theirs)
+        expected = stacked(layers, *theirs, boxed)
+        models = stacked(layers, *ours, boxed), jax.tree.map(np.zeros_like, expected)
         try:
-            found, _ = unifreeze.transfer(
-                stacked(layers, *ours), jax.tree.map(np.zeros_like, expected)
-            )
+            found, _ = unifreeze.transfer(*models)
         except MismatchError:
-            is_cube = depth == width == hidden and not bias  # A 1-D convolution, perhaps.
-            assert axes[0] != axes[1] or is_cube or (axes == (1, 1) and not is_known), (
-                ours,
-                theirs,
-            )
+            is_in_doubt = not (bias or boxed) and (is_cube or ours[1] == 1)
+            assert ours[1] != theirs[1] or is_in_doubt, (ours, theirs)
         else:
             assert eqx.tree_equal(found, expected), (ours, theirs)
 

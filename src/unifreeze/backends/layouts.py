@@ -59,7 +59,7 @@ class WeightLayout(NamedTuple):
     stack: int | None = None
     """The axis that counts layers, if the model seems to have one."""
     spare: tuple[int, ...] = ()
-    """The axes that the nearest biases and scales have too, besides their own."""
+    """Axes that may count layers: the view says so, or the nearest biases and scales have them."""
     mates: Path | None = None
     """The module around its layer, if other weights in that seem to be stacked as it is."""
 
@@ -118,9 +118,9 @@ def _layout(outline: Outline, i: int) -> WeightLayout:
     leaf, node = view.leaves[i], view.node(i)
     backend, typed = backend_named(leaf.backend), leaf.kind is not None
     category = _category(node, outline) if node.leaf == i else "plain"
-    layout = WeightLayout(
-        family_of(backend), node.own, category, None, guessed=leaf.guessed, stack=_stack(outline, i)
-    )
+    stack, spare = _stacking(outline, i)
+    layout = WeightLayout(family_of(backend), node.own, category, None, guessed=leaf.guessed)
+    layout = layout._replace(stack=stack, spare=spare)
     if len({leaf.info.axes, *(use.axes for use in leaf.other_uses)} - {()}) > 1:
         # A convolution that is tied to a transposed one has no one order.
         return layout._replace(category="matrix", types=_types(leaf))
@@ -165,14 +165,21 @@ def _category(node: Node, outline: Outline) -> Category:
     return "matrix" if node.own in WEIGHT_NAMES else "unknown"
 
 
-def _stack(outline: Outline, i: int) -> int | None:
-    """State is stacked with its layer, on the layer's axis or else on the first."""
+def _stacking(outline: Outline, i: int) -> tuple[int | None, tuple[int, ...]]:
+    """The axis of a leaf that counts layers, and the axes that may if there is no single one."""
     leaf = outline.view.leaves[i]
     layer = leaf.home[: -len(leaf.statistic.name) if leaf.statistic else -1]
     holder = outline.view.find(layer) if leaf.home else outline.view.node(i)
-    if not (stack := holder and outline.stacks.at(holder)):
-        return None
-    return next((a for a in (stack.axis, 0) if leaf.shape[a : a + 1] == (stack.length,)), None)
+    if holder is None or not leaf.shape:
+        return None, ()
+    stacks, in_doubt = outline.stacks.of(holder)
+    rank, several = len(leaf.shape), (*stacks, *in_doubt) if in_doubt or stacks[1:] else ()
+    spare = tuple(sorted({stack.axis % rank for stack in several}))
+    if not (stack := outline.stacks.at(holder) or next(iter(stacks), None)):
+        return None, spare
+    # State is stacked with its layer, on the layer's axis or else on the first.
+    axes = (axis for axis in (stack.axis, 0) if -rank <= axis < rank)
+    return next((axis % rank for axis in axes if leaf.shape[axis] == stack.length), None), spare
 
 
 def _layer_by_type(leaf: Leaf) -> str | None:
@@ -257,7 +264,8 @@ class _Neighbours:
             ] > 1:
                 layout = layout._replace(mates=path[:-2])
             named = self._named(path, layout)
-            layout = layout._replace(spare=self._spare(path, shape), named_transposed=named)
+            spare = layout.spare or self._spare(path, shape)
+            layout = layout._replace(spare=spare, named_transposed=named)
         return Stored(layout, shape)
 
     def _spare(self, path: Path, shape: Shape) -> tuple[int, ...]:

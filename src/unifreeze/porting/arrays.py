@@ -91,6 +91,7 @@ def arrays(outline: Outline) -> list[LayerArray]:
         depth = next(d for d, n in enumerate(node.lineage()) if outline.stacks.at(n) == stack)
         skip = len(shared) if node.path[: len(shared)] == shared else 0
         weight, bias = (size // (stack.length if stack else 1) for size in _sizes(outline, node))
+        layout = layouts[i].of_one_layer(stack.axis, stack.length) if stack else layouts[i]
         for layer in stack.layers if stack else [None]:
             names, text = [node.path, leaf.address], str(node)
             if layer:
@@ -104,7 +105,7 @@ def arrays(outline: Outline) -> list[LayerArray]:
                 path=names[0][skip:],
                 window=Region.of_layer(leaf.shape, layer),
                 layer=layer,
-                layout=layouts[i].of_one_layer(*stack) if stack else layouts[i],
+                layout=layout,
                 kind=outline.kinds.of(node),
                 is_bias=outline.kinds.is_bias(node),
                 layer_sizes=(weight, bias),

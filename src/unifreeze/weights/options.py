@@ -217,9 +217,12 @@ def _unsupported(
             yield "transposed"
         if not is_transposed and any(x.named_transposed == "surely" for x in layouts):
             yield "untransposed"
-    if pair[0].layers and not _is_stack_supported(question, pair):
-        yield "stacked"
-        if is_declared and any(x.layers != (0,) for x in pair):
+    if pair[0].layers:
+        is_shown = _is_stack_supported(question, pair)
+        # What the user calls a convolution is one, or else a stack of them in the usual way.
+        if is_declared or not is_shown:
+            yield "stacked"
+        if is_declared and not is_shown and any(x.layers != (0,) for x in pair):
             yield "stacked oddly"
     for side, (layout, reading) in enumerate(zip(layouts, pair, strict=True)):
         if reading.is_reversed and not reversal_sign(question, side, reading):
@@ -253,7 +256,8 @@ def _is_stack_supported(question: Question, pair: tuple[Reading, Reading]) -> bo
         leads = reading.layers[-1] == len(reading.layers) - 1 and (not signs or 0 in signs)
         by_bias = len(bias := layout.bias or ()) > 1 and reading.fits_bias(shape, bias)
         has_spare = reading.is_typed or layout.typed or (by_bias and len(reading.layers) == 1)
-        shown.append((leads and has_spare) or any(reading.layers == (axis,) for axis in signs))
+        places = (layout.spare, *((axis,) for axis in signs)) if len(layout.spare) > 1 else (signs,)
+        shown.append((leads and has_spare) or reading.layers in places)
         usual.append(shown[-1] or leads or pair[0].layers == pair[1].layers)
     return any(shown) and all(usual)
 

@@ -71,7 +71,8 @@ class Reading(NamedTuple):
     def fits_bias(self, shape: Shape, bias: Shape) -> bool:
         """Whether the bias has an element for each output of each layer."""
         layers, _, _, outputs = self.factors(shape)
-        if any(bias[x.axis : x.axis + 1] != (x.length,) for x in layers):
+        places = (bias[-1:] if x.axis == len(shape) - 1 else bias[x.axis :][:1] for x in layers)
+        if list(places) != [(x.length,) for x in layers]:
             return False
         if len(bias) < len(layers) + self.axes.count("out"):
             return False

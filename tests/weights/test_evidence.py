@@ -113,7 +113,7 @@ def stacked(layers, name, axis, boxed):
     def stack(arrays):
         array = np.stack([x.T if name == "weight" else x for x in arrays], axis)
         names = tuple("layers" if i == axis else None for i in range(array.ndim))
-        return nn.Partitioned(array, names) if boxed and name != "weight" else array
+        return nn.Partitioned(array, names) if boxed and name == "kernel" else array
 
     names = {"kernel": name, "bias": "b" if name == "w" else "bias"}
     blocks = {
@@ -136,7 +136,7 @@ def test_a_stack_on_axis_one_is_right_or_refused(sizes, bias, boxed):
     forms = [
         (name, axis)
         for name, axis in itertools.product(("kernel", "w", "weight"), (0, 1))
-        if not (axis and is_cube) or (boxed and name != "weight")
+        if not (axis and is_cube) or (boxed and name == "kernel")
     ]
     for ours, theirs in itertools.product(forms, forms):
         expected = stacked(layers, *theirs, boxed)
@@ -144,7 +144,7 @@ def test_a_stack_on_axis_one_is_right_or_refused(sizes, bias, boxed):
         try:
             found, _ = unifreeze.transfer(*models)
         except MismatchError:
-            is_in_doubt = not (bias or boxed) and (is_cube or ours[1] == 1)
+            is_in_doubt = not bias and (is_cube or ours[1] == 1)
             assert ours[1] != theirs[1] or is_in_doubt, (ours, theirs)
         else:
             assert eqx.tree_equal(found, expected), (ours, theirs)

@@ -58,6 +58,8 @@ class WeightLayout(NamedTuple):
     bias: Shape | None = None
     stack: int | None = None
     """The axis that counts layers, if the model seems to have one."""
+    depth: int = 0
+    """In how many stacks it seems to be, as experts are in a stack of layers."""
     spare: tuple[int, ...] = ()
     """Axes that may count layers: the view says so, or the nearest biases and scales have them."""
     mates: Path | None = None
@@ -77,7 +79,8 @@ class WeightLayout(NamedTuple):
         """The same for one of the `length` layers that are stacked on `axis`."""
         bias = self.bias or ()
         left = bias[:axis] + bias[axis + 1 :] if bias[axis : axis + 1] == (length,) else None
-        return self._replace(bias=left, stack=None, spare=(), mates=None)
+        depth = max(self.depth - 1, 0)
+        return self._replace(bias=left, stack=None, depth=depth, spare=(), mates=None)
 
 
 class Stored(NamedTuple):
@@ -118,9 +121,8 @@ def _layout(outline: Outline, i: int) -> WeightLayout:
     leaf, node = view.leaves[i], view.node(i)
     backend, typed = backend_named(leaf.backend), leaf.kind is not None
     category = _category(node, outline) if node.leaf == i else "plain"
-    stack, spare = _stacking(outline, i)
     layout = WeightLayout(family_of(backend), node.own, category, None, guessed=leaf.guessed)
-    layout = layout._replace(stack=stack, spare=spare)
+    layout = _with_stacks(layout, outline, i)
     if len({leaf.info.axes, *(use.axes for use in leaf.other_uses)} - {()}) > 1:
         # A convolution that is tied to a transposed one has no one order.
         return layout._replace(category="matrix", types=_types(leaf))
@@ -160,26 +162,26 @@ def _category(node: Node, outline: Outline) -> Category:
         return "matrix"
     if kind == "norm":
         return "plain"
-    if kind == "embedding" and len(leaf.shape) == 2 + bool(outline.stacks.at(node)):
+    if kind == "embedding" and len(leaf.shape) == 2 + outline.stacks.depth(node):
         return "table"
     return "matrix" if node.own in WEIGHT_NAMES else "unknown"
 
 
-def _stacking(outline: Outline, i: int) -> tuple[int | None, tuple[int, ...]]:
-    """The axis of a leaf that counts layers, and the axes that may if there is no single one."""
+def _with_stacks(layout: WeightLayout, outline: Outline, i: int) -> WeightLayout:
+    """State is stacked with its layer, on the layer's axis or else on the first."""
     leaf = outline.view.leaves[i]
     layer = leaf.home[: -len(leaf.statistic.name) if leaf.statistic else -1]
     holder = outline.view.find(layer) if leaf.home else outline.view.node(i)
-    if holder is None or not leaf.shape:
-        return None, ()
+    if holder is None or not (rank := len(leaf.shape)):
+        return layout
     stacks, in_doubt = outline.stacks.of(holder)
-    rank, several = len(leaf.shape), (*stacks, *in_doubt) if in_doubt or stacks[1:] else ()
-    spare = tuple(sorted({stack.axis % rank for stack in several}))
-    if not (stack := outline.stacks.at(holder) or next(iter(stacks), None)):
-        return None, spare
-    # State is stacked with its layer, on the layer's axis or else on the first.
-    axes = (axis for axis in (stack.axis, 0) if -rank <= axis < rank)
-    return next((axis % rank for axis in axes if leaf.shape[axis] == stack.length), None), spare
+    spare = tuple(sorted({stack.axis % rank for stack in in_doubt}))
+    layout = layout._replace(spare=spare, depth=len(stacks))
+    if stack := outline.stacks.at(holder) or next(iter(stacks), None):
+        for axis in (stack.axis, 0):
+            if -rank <= axis < rank and leaf.shape[axis] == stack.length:
+                return layout._replace(stack=axis % rank)
+    return layout
 
 
 def _layer_by_type(leaf: Leaf) -> str | None:

@@ -138,12 +138,11 @@ def _is_by_shape_alone(question: Question, option: Option) -> bool:
 
 
 def _doubt(question: Question, options: list[Option]) -> str:
-    if any(x.readings and x.readings[0].has_window for x in options):
+    listed = options
+    if any(option.readings for option in options):
         # Whoever is asked must find the truth in the list, even if nothing has hinted at it.
         also = {"transposed", "untransposed", "namesake"}
         listed = options + [x for x in fitting(question) if x.unsupported <= also]
-    else:
-        listed = options
     by_effect: dict[object, list[Option]] = {}
     for option in sorted(listed, key=lambda option: bool(option.stack_axes)):
         by_effect.setdefault(option.move.effect, []).append(option)

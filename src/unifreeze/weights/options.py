@@ -123,8 +123,9 @@ def _as_weight(question: Question, side: int) -> Stored:
             return array
         order = None  # It may be a norm with two axes after all, which is copied as it is.
     # A norm with such a weight would be a stack of norms, which is no sign if it is no norm.
-    stack = layout.stack if layout.category == "table" else None
-    return array._replace(layout=layout._replace(category="matrix", order=order, stack=stack))
+    if layout.category == "plain":
+        layout = layout._replace(stack=None, depth=0, spare=())
+    return array._replace(layout=layout._replace(category="matrix", order=order))
 
 
 def are_alike(question: Question) -> bool:
@@ -250,15 +251,18 @@ def reversal_sign(question: Question, side: int, reading: Reading) -> str | None
 
 def _is_stack_supported(question: Question, pair: tuple[Reading, Reading]) -> bool:
     """One side must show its layers. The other has them there too, or in front."""
+    layouts, is_unmoved = question.layouts, pair[0].layers == pair[1].layers
+    signs = [layout.spare if layout.stack is None else (layout.stack,) for layout in layouts]
+    if not is_unmoved and {*signs[0]} & {*signs[1]} and all(x.stack is None for x in layouts):
+        return False  # Where both sides are in doubt, the axes that they agree on decide.
     shown, usual = [], []
-    for (layout, shape), reading in zip(question.sides, pair, strict=True):
-        signs = layout.spare if layout.stack is None else (layout.stack,)
-        leads = reading.layers[-1] == len(reading.layers) - 1 and (not signs or 0 in signs)
-        by_bias = len(bias := layout.bias or ()) > 1 and reading.fits_bias(shape, bias)
-        has_spare = reading.is_typed or layout.typed or (by_bias and len(reading.layers) == 1)
-        places = (layout.spare, *((axis,) for axis in signs)) if len(layout.spare) > 1 else (signs,)
-        shown.append((leads and has_spare) or reading.layers in places)
-        usual.append(shown[-1] or leads or pair[0].layers == pair[1].layers)
+    for (layout, shape), reading, axes in zip(question.sides, pair, signs, strict=True):
+        count, bias = len(reading.layers), layout.bias or ()
+        leads = reading.layers[-1] == count - 1 and (not axes or 0 in axes)
+        by_bias = count == 1 and len(bias) > 1 and reading.fits_bias(shape, bias)
+        has_spare = reading.is_typed or layout.typed or by_bias or count == layout.depth
+        shown.append((leads and has_spare) or (count == 1 and reading.layers[0] in axes))
+        usual.append(shown[-1] or leads or is_unmoved)
     return any(shown) and all(usual)
 
 

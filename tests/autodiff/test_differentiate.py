@@ -267,7 +267,7 @@ def test_python_may_branch_on_values_outside_jit():
     result = differentiate(fn, [TABLE], [along(TABLE, (20, 23))])
     assert_close(result.gradients, [4 * TABLE[20:]])
     assert result.aux == "text"
-    assert "reads an array's value" in result.dense[0]
+    assert result.dense == {0: "a call outside jit"}
     with pytest.raises(jax.errors.TracerBoolConversionError):
         run(fn, [TABLE], [along(TABLE, (20, 23))])
 

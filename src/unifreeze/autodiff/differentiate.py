@@ -8,6 +8,9 @@ import jax.numpy as jnp
 from jax.core import Tracer
 from jax.extend.core import jaxpr_as_fun
 
+from unifreeze.autodiff import jaxprs
+from unifreeze.autodiff.arrays import WithoutArrays as WithoutArrays  # Older pickles name it here.
+from unifreeze.autodiff.arrays import split_arrays
 from unifreeze.autodiff.primitives import RULES
 from unifreeze.autodiff.replay import Replay
 from unifreeze.autodiff.values import Sliced, Value, array_of, value_of
@@ -23,24 +26,6 @@ class Differentiated(NamedTuple):
     """For each array its region's gradient, joined, or `None`."""
     dense: dict[int, str]
     """The sliced arrays whose gradient was computed in full, by position, and why."""
-
-
-class WithoutArrays(NamedTuple):
-    """A pytree without its JAX arrays, so that they can cross a transformation on their own."""
-
-    treedef: Any
-    leaves: tuple[Any, ...]
-    """`None` where an array was."""
-
-    def fill(self, arrays: Sequence[Any]) -> Any:
-        supply = iter(arrays)
-        return self.treedef.unflatten(next(supply) if x is None else x for x in self.leaves)
-
-
-def split_arrays(tree: Any, kinds: Any = jax.Array) -> tuple[list[Any], WithoutArrays]:
-    leaves, treedef = jax.tree.flatten(tree)
-    others = tuple(None if isinstance(leaf, kinds) else leaf for leaf in leaves)
-    return [leaf for leaf in leaves if isinstance(leaf, kinds)], WithoutArrays(treedef, others)
 
 
 def differentiate(
@@ -69,10 +54,13 @@ def differentiate(
         return jax.value_and_grad(of_lives, has_aux=True)(lives)
 
     result, dense = None, {}
-    if sliced:
+    if sliced and not jaxprs.is_staging():
+        # Only here can the loss read values, and tracing it to find out would run it twice.
+        dense = dict.fromkeys(sliced, "a call outside jit")
+    elif sliced:
         try:
             result, dense = _rewritten(of_arrays, wholes, value_and_grad)
-        except (_UntraceableError, jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        except (_UntraceableError, *jaxprs.NEEDS_VALUES) as error:
             # `jax.grad` accepts more than a jaxpr can hold. A real mistake is raised again below.
             reason = str(error) if isinstance(error, _UntraceableError) else _NEEDS_VALUES
             dense = dict.fromkeys(sliced, reason)

@@ -9,9 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from unifreeze.autodiff.differentiate import Differentiated, differentiate, split_arrays
+from unifreeze.autodiff import frozen
+from unifreeze.autodiff.arrays import split_arrays
+from unifreeze.autodiff.differentiate import Differentiated, differentiate
+from unifreeze.autodiff.writes import only_passed_along
 from unifreeze.backends import mutable
 from unifreeze.backends.flat import FlatModel, flatten, zero
+from unifreeze.planning.arguments import model_and_others
 from unifreeze.planning.plan import Plan, SpecLike, bind, parsed
 from unifreeze.view.view import View
 
@@ -22,8 +26,8 @@ def value_and_grad(
     """Like `jax.value_and_grad` on the first argument, without the work for what is frozen.
 
     Use it under `jax.jit` in every training step. It also skips the frozen layers of a `scan` and
-    the frozen rows of an embedding. NNX objects among the arguments see the changes that `fn` makes
-    to their state.
+    the frozen rows of an embedding. NNX objects and variables among the arguments see the changes
+    that `fn` makes to them.
 
     Examples:
         >>> import jax.numpy as jnp, unifreeze
@@ -48,7 +52,8 @@ def value_and_grad(
     plans: dict[View, Plan] = {}
 
     @functools.wraps(fn)
-    def wrapped(params: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def wrapped(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        params, args, kwargs = model_and_others(args, kwargs)
         flat = flatten(params, backend)
         if flat.view not in plans:
             plans[flat.view] = bind(params, compiled, backend)[1]
@@ -97,8 +102,8 @@ def grad(
     both = value_and_grad(fn, spec, has_aux=has_aux, backend=backend)
 
     @functools.wraps(fn)
-    def wrapped(params: Any, *args: Any, **kwargs: Any) -> Any:
-        value, grads = both(params, *args, **kwargs)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        value, grads = both(*args, **kwargs)
         return (grads, value[1]) if has_aux else grads
 
     return wrapped
@@ -157,20 +162,25 @@ def dense_arrays(
 def _differentiate(
     fn: Callable[..., Any], flat: FlatModel, plan: Plan, args: Any, kwargs: Any, has_aux: bool
 ) -> Differentiated:
-    """Its `aux` is `fn`'s own, and the changes that `fn` made to NNX state."""
+    """Its `aux` is `fn`'s own, and the changes that `fn` made to NNX objects."""
+    mutable.refuse_refs(flat)
 
     def of_leaves(values: list[Any]) -> tuple[Any, Any]:
         model, (own_args, own_kwargs) = flat.rebuild(values), mutable.detach((args, kwargs))
-        changes = mutable.watch((model, own_args, own_kwargs))
+        watch = mutable.Watch((model, own_args, own_kwargs))
         out = fn(model, *own_args, **own_kwargs)
         if has_aux and not (isinstance(out, tuple | list) and len(out) == 2):
             raise TypeError("with has_aux=True the function must return a pair, (loss, aux)")
         loss, aux = out if has_aux else (out, None)
-        return loss, (aux, changes())
+        return loss, (aux, *watch.changes())
 
     # As under `jax.grad`, a NumPy parameter becomes one that a tracer can index, frozen or not.
     values = [
         jnp.asarray(value) if pieces else value
         for value, pieces in zip(flat.values, plan.pieces, strict=True)
     ]
-    return differentiate(of_leaves, values, plan.trained)
+    with frozen.differentiating(plan):
+        result = differentiate(of_leaves, values, plan.trained)
+    aux, changes, replaced = result.aux
+    unchanged = only_passed_along(replaced, lambda: of_leaves(values)[1][-1])
+    return result._replace(aux=(aux, mutable.without(changes, unchanged)))

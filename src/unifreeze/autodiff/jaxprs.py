@@ -4,15 +4,47 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import jax
+from jax.core import Tracer
 from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 from jax.interpreters.partial_eval import dce_jaxpr
 
-_OLD_NAMES = {"pjit": "jit", "checkpoint": "remat", "remat2": "remat"}
+NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
+"""What tracing raises for Python code that reads an array's value."""
+
+_OTHER_NAMES = {
+    "pjit": "jit",
+    "checkpoint": "remat",
+    "remat2": "remat",
+    "RematTraced": "remat",
+    "CheckpointName": "name",
+}
+
+
+def _wrapped(eqn: JaxprEqn) -> Any:
+    """Under `jax_remat3` and its like, one primitive calls an object that is the operation."""
+    return eqn.params.get("_prim") if eqn.primitive.name == "call_hi_primitive" else None
 
 
 def operation(eqn: JaxprEqn) -> str:
-    return _OLD_NAMES.get(eqn.primitive.name, eqn.primitive.name)
+    name = eqn.primitive.name if _wrapped(eqn) is None else type(_wrapped(eqn)).__name__
+    return _OTHER_NAMES.get(name, name)
+
+
+def parameters(eqn: JaxprEqn) -> dict[str, Any]:
+    """The settings of `eqn`'s operation."""
+    return getattr(_wrapped(eqn), "params", eqn.params)
+
+
+def prevents_cse(remat: JaxprEqn) -> Any:
+    """A `remat`'s `prevent_cse`: one boolean, or one for each argument."""
+    return parameters(remat).get("prevent_cse", True)
+
+
+def is_staging() -> bool:
+    """Whether operations are being recorded, as under `jax.jit`, and not run."""
+    return isinstance(jax.device_put(0), Tracer)
 
 
 def opened(jaxpr: Any) -> tuple[Jaxpr, dict[Var, Any]]:
@@ -82,11 +114,33 @@ def variables(atoms: Iterable[Any]) -> list[Var]:
     return [atom for atom in atoms if not isinstance(atom, Literal)]
 
 
-def inside(eqn: JaxprEqn) -> Iterator[Jaxpr]:
-    for param in eqn.params.values():
+def _held(eqn: JaxprEqn) -> Iterator[Any]:
+    """The jaxprs among `eqn`'s settings, open or closed."""
+    for param in parameters(eqn).values():
         for value in param if isinstance(param, tuple) else [param]:
-            if isinstance(jaxpr := getattr(value, "jaxpr", value), Jaxpr):
-                yield jaxpr
+            # A traced function holds a closed jaxpr, and that an open one.
+            for held in (value, getattr(value, "jaxpr", None)):
+                if isinstance(getattr(held, "jaxpr", held), Jaxpr):
+                    yield held
+                    break
+
+
+def inside(eqn: JaxprEqn) -> Iterator[Jaxpr]:
+    return (getattr(held, "jaxpr", held) for held in _held(eqn))
+
+
+def constants_read(eqns: Sequence[JaxprEqn], constants: dict[Var, Any]) -> Iterator[Any]:
+    """The constant arrays that `eqns` read, at any depth, in the order in which they do."""
+    for eqn in eqns:
+        for atom in eqn.invars:
+            if isinstance(atom, Literal):
+                yield from [atom.val] if getattr(atom.aval, "shape", ()) else []
+            elif atom in constants:
+                yield constants[atom]
+        for held in _held(eqn):
+            inner = getattr(held, "jaxpr", held)
+            known = zip(inner.constvars, getattr(held, "consts", ()), strict=False)
+            yield from constants_read(inner.eqns, dict(known))
 
 
 def nested(eqn: JaxprEqn) -> Iterator[JaxprEqn]:

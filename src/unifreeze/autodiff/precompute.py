@@ -1,39 +1,18 @@
 """Running the frozen trunk of a loss once, and training on what it gives."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import numpy as np
-from jax import lax
 
-from unifreeze.autodiff.differentiate import WithoutArrays, split_arrays
-from unifreeze.autodiff.trunk import Split, split, take_lives
-from unifreeze.backends.flat import FlatModel
-from unifreeze.backends.mutable import absorb, watch
-from unifreeze.errors import SpecError, warn
-from unifreeze.planning.plan import Plan, SpecLike, bind
-
-_ARRAYS = (jax.Array, np.ndarray, np.generic)
-
-
-class Signature(NamedTuple):
-    """Arguments without their values: enough to trace a function again."""
-
-    others: WithoutArrays
-    types: tuple[Any, ...]
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class TrunkOutput:
-    """What a trunk gives for one batch. It is a pytree, whose leaves are the arrays to keep."""
-
-    arrays: list[Any]
-    batch: Signature = field(metadata={"static": True}, repr=False)
-    fingerprint: str = field(metadata={"static": True}, repr=False)
+from unifreeze.autodiff.stored import Signature as Signature  # Older pickles name it here.
+from unifreeze.autodiff.stored import TrunkOutput, signature_of, types_of
+from unifreeze.autodiff.traced_model import TracedModel
+from unifreeze.autodiff.trunk import Split, take_lives
+from unifreeze.autodiff.trunk_traces import TrunkTraces
+from unifreeze.backends import mutable
+from unifreeze.errors import SpecError
+from unifreeze.planning.plan import SpecLike, bind
 
 
 def precompute(
@@ -65,78 +44,36 @@ def precompute(
 
     Returns:
         `(trunk, rest)`, with `rest(params, trunk(*batch)) == fn(params, *batch)` for as long as the
-        frozen parts of `params` are those given here. `trunk` is already under `jax.jit`.
+        frozen parts of `params` are those given here. Outside `jax.jit`, `rest` checks that.
+        `trunk` is already under `jax.jit`.
     """
     flat, plan = bind(params, spec, backend)
-    model = _Model(flat, plan)
-
-    @partial(jax.jit, static_argnums=(2, 3))
-    def run_trunk(arrays: list[Any], batch: list[Any], given: Signature, fresh: Signature) -> Any:
-        parts, _ = model.split(fn, given, fresh)
-        if parts.shortfall:
-            warn(f"precompute: {parts.shortfall}")
-        return TrunkOutput(parts.run_trunk(arrays, batch), given, parts.fingerprint())
+    mutable.refuse_refs(flat)
+    traces = TrunkTraces(fn)
 
     def trunk(*batch: Any, **kwargs: Any) -> Any:
-        arrays, given = _signature(batch)
-        return run_trunk(model.arrays, arrays, given, _signature(kwargs)[1])
+        model = TracedModel(*bind(params, plan, backend))
+        arrays, given = signature_of(batch)
+        _, fresh = signature_of(kwargs)
+        return traces.get(model, jax.tree.structure(params), given, fresh).run(model, arrays)
 
     def rest(params: Any, stored: Any, /, **kwargs: Any) -> Any:
         if not isinstance(stored, TrunkOutput):
             raise SpecError(f"rest takes what trunk(batch) gave, not a {type(stored).__name__}")
-        now = _Model(*bind(params, plan, backend))
-        fresh, signature = _signature(kwargs)
+        traces.forget()
+        now = TracedModel(*bind(params, plan, backend))
+        fresh, signature = signature_of(kwargs)
         parts, others = now.split(fn, stored.batch, signature)
         _check(stored, parts)
+        _check_values(stored, parts, now)
         results = parts.run_rest(
-            lax.stop_gradient(now.arrays), take_lives(now.arrays, now.regions), stored.arrays, fresh
+            now.without_gradient(), take_lives(now.arrays, now.regions), stored.arrays, fresh
         )
         result, changes = others.fill(results)
-        absorb((params, kwargs), changes)
+        mutable.absorb((params, kwargs), changes)
         return result
 
     return trunk, rest
-
-
-class _Model:
-    """A model as the arrays that are traced, and the way back."""
-
-    def __init__(self, flat: FlatModel, plan: Plan) -> None:
-        self._flat = flat
-        self._positions = [
-            i for i, value in enumerate(flat.values) if plan.pieces[i] or isinstance(value, _ARRAYS)
-        ]
-        self.arrays = [flat.values[i] for i in self._positions]
-        self.regions = [plan.trained[i] for i in self._positions]
-        self._state = [k for k, i in enumerate(self._positions) if not plan.pieces[i]]
-
-    def split(
-        self, fn: Callable[..., Any], batch: Signature, fresh: Signature
-    ) -> tuple[Split, WithoutArrays]:
-        """`fn` split, and the shape of its result and of the state that it changes in place."""
-        result_trees = []
-
-        def on_arrays(arrays: list[Any], batch_arrays: list[Any], fresh_arrays: list[Any]) -> Any:
-            params = self._flat.replaced(dict(zip(self._positions, arrays, strict=True)))
-            kwargs = fresh.others.fill(fresh_arrays)
-            changes = watch((params, kwargs))
-            result = fn(params, *batch.others.fill(batch_arrays), **kwargs)
-            results, others = split_arrays((result, changes()))
-            result_trees.append(others)
-            return results
-
-        types = (_types(self.arrays), batch.types, fresh.types)
-        parts = split(on_arrays, self.regions, self._state, *map(list, types))
-        return parts, result_trees[0]
-
-
-def _types(arrays: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple(map(jax.typeof, arrays))
-
-
-def _signature(tree: Any) -> tuple[list[Any], Signature]:
-    arrays, others = split_arrays(tree, _ARRAYS)
-    return arrays, Signature(others, _types(arrays))
 
 
 def _check(stored: TrunkOutput, parts: Split) -> None:
@@ -150,10 +87,28 @@ def _check(stored: TrunkOutput, parts: Split) -> None:
     def described(arrays: Sequence[Any]) -> list[str]:
         return [f"{x.dtype}{list(x.shape)}" for x in arrays]
 
-    found, expected = described(_types(stored.arrays)), described([v.aval for v in parts.cut])
+    found, expected = described(types_of(stored.arrays)), described([v.aval for v in parts.cut])
     if found != expected:
         raise SpecError(
             f"the stored values are {', '.join(found)}, but the trunk gave {', '.join(expected)},"
             " and the loss was traced for those. Run the trunk on batches of the size that you"
             " train with."
+        )
+
+
+def _check_values(stored: TrunkOutput, parts: Split, model: TracedModel) -> None:
+    """Raise if an array that the trunk read is seen to have other values now."""
+    for i, (then, now) in enumerate(zip(stored.digests, model.digests(parts), strict=False)):
+        if None in (then, now) or then == now:
+            continue
+        if i < len(parts.read_by_trunk):
+            raise SpecError(
+                f"'{model.path(parts.read_by_trunk[i])}' has changed since the trunk read it, so "
+                "the stored values are out of date. Call precompute with the model as it is now, "
+                "and run the new trunk."
+            )
+        raise SpecError(
+            "the trunk read a constant array that has other values now: one that the loss closes "
+            "over, or that a keyword argument picks. Run the trunk again, with the keyword "
+            "arguments that you give rest."
         )

@@ -5,10 +5,11 @@ from typing import Any
 
 import jax
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding
 
-from unifreeze.autodiff import gather, jaxprs
+from unifreeze.autodiff import frozen, gather, jaxprs
 from unifreeze.autodiff.replay import PrimitiveRule, Replay
 from unifreeze.autodiff.scan import cut_scan
 from unifreeze.autodiff.values import Sliced, Value
@@ -51,11 +52,11 @@ def _sharding_constraint(_: Replay, eqn: JaxprEqn, args: list[Value], __: Any) -
 
 
 def _remat(replay: Replay, eqn: JaxprEqn, args: list[Value], wanted: list[bool]) -> list[Value]:
-    prevent_cse = eqn.params["prevent_cse"]
+    params, prevent_cse = jaxprs.parameters(eqn), jaxprs.prevents_cse(eqn)
     return jax.checkpoint(
-        lambda args: replay.run(eqn.params["jaxpr"], args, wanted),
+        lambda args: replay.run(params["jaxpr"], args, wanted),
         prevent_cse=any(prevent_cse) if isinstance(prevent_cse, tuple) else prevent_cse,
-        policy=eqn.params["policy"],
+        policy=params["policy"],
     )(args)
 
 
@@ -63,6 +64,15 @@ def _elementwise(_: Replay, eqn: JaxprEqn, args: list[Value], __: Any) -> list[V
     if len(args) != 1:
         return None
     return [args[0].map(lambda array: jaxprs.bind(eqn, [array])[0])]
+
+
+def _name(_: Replay, eqn: JaxprEqn, args: list[Value], __: Any) -> list[Value]:
+    return [args[0].map(lambda array: checkpoint_name(array, jaxprs.parameters(eqn)["name"]))]
+
+
+def _frozen_outside(_: Replay, eqn: JaxprEqn, args: list[Value], __: Any) -> list[Value]:
+    frozen.check(args[0].base.shape, **eqn.params)
+    return args
 
 
 def _transpose(_: Replay, eqn: JaxprEqn, args: list[Value], __: Any) -> list[Value]:
@@ -89,6 +99,7 @@ RULES: dict[str, PrimitiveRule] = {
     "reshard": _reshard,
     "convert_element_type": _elementwise,
     "copy": _elementwise,
-    "name": _elementwise,
+    "name": _name,
     "pvary": _elementwise,
+    frozen.FROZEN_OUTSIDE.name: _frozen_outside,
 }

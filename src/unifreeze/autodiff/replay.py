@@ -7,6 +7,7 @@ from typing import Any
 from jax.extend.core import JaxprEqn
 
 from unifreeze.autodiff import jaxprs
+from unifreeze.autodiff.frozen import FROZEN_OUTSIDE
 from unifreeze.autodiff.values import Sliced, Trained, Value, array_of, trains
 
 
@@ -27,6 +28,8 @@ class Replay:
         jaxpr, env = jaxprs.opened(jaxpr)
         env.update(zip(jaxpr.invars, args, strict=True))
         targets = [var for var, keep in zip(jaxpr.outvars, wanted, strict=True) if keep]
+        # Nothing may read such a check's result, and it has to see the gradient all the same.
+        targets += [e.outvars[0] for e in jaxpr.eqns if e.primitive is FROZEN_OUTSIDE]
         _, needed = jaxprs.ancestry(jaxpr.eqns, targets, effects=True)
 
         def apply(eqn: JaxprEqn, args: list[Value]) -> list[Value]:

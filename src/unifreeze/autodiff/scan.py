@@ -114,7 +114,7 @@ def _layer(stack: Value, index: Any) -> Any:
 def _is_short(eqn: JaxprEqn, layers: int) -> bool:
     # Outside a loop the compiler may undo a `remat` that relies on being in one.
     return 0 < layers <= _SHORT and not any(
-        jaxprs.operation(inner) == "remat" and inner.params["prevent_cse"] is not True
+        jaxprs.operation(inner) == "remat" and jaxprs.prevents_cse(inner) is not True
         for inner in jaxprs.nested(eqn)
     )
 

@@ -1,16 +1,18 @@
 """Splits a traced function into what is the same for a batch on every step, and the rest."""
 
+import functools
 import hashlib
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from unifreeze.autodiff import jaxprs
+from unifreeze.autodiff.digests import digest
 from unifreeze.autodiff.mincut import minimum_cut
 from unifreeze.autodiff.primitives import RULES
 from unifreeze.autodiff.replay import Replay
@@ -37,6 +39,7 @@ class Inputs(NamedTuple):
 
 @dataclass(frozen=True)
 class Split:
+    jaxpr: Jaxpr
     inputs: Inputs
     constants: dict[Var, Any]
     trunk: list[JaxprEqn]
@@ -46,8 +49,15 @@ class Split:
     shortfall: str | None
     """Why less is saved than the spec suggests, if it is."""
 
-    def run_trunk(self, model: Sequence[Any], batch: Sequence[Any]) -> list[Any]:
-        given = zip([*self.inputs.model, *self.inputs.batch], [*model, *batch], strict=True)
+    @functools.cached_property
+    def read_by_trunk(self) -> list[int]:
+        """The positions of the model's arrays that the trunk reads."""
+        read = {var for eqn in self.trunk for var in jaxprs.variables(eqn.invars)}
+        return [i for i, var in enumerate(self.inputs.model) if var in read]
+
+    def run_trunk(self, read: Sequence[Any], batch: Sequence[Any]) -> list[Any]:
+        model = [self.inputs.model[i] for i in self.read_by_trunk]
+        given = zip([*model, *self.inputs.batch], [*read, *batch], strict=True)
         return jaxprs.evaluate(self.trunk, self.constants | dict(given), self.cut)
 
     def run_rest(
@@ -66,24 +76,34 @@ class Split:
         text = _describe([*self.inputs.model, *self.inputs.batch], self.trunk, self.cut)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
+    def trunk_constants(self) -> list[str | None]:
+        """The digests of the constant arrays that the trunk reads, which no fingerprint shows."""
+        return list(map(digest, jaxprs.constants_read(self.trunk, self.constants)))
+
+    def program(self) -> Hashable:
+        """Equal for two splits that compute the same, in the trunk and in the rest."""
+        constants = jaxprs.constants_read(self.jaxpr.eqns, self.constants)
+        digests = (digest(value) or id(value) for value in constants)
+        return str(self.jaxpr), len(self.inputs.batch), self.fingerprint(), *digests
+
 
 def split(
-    fn: Callable[[list[Any], list[Any], list[Any]], list[Any]],
+    traced: Any,
+    types: Sequence[Sequence[Any]],
     regions: Sequence[Region | None],
     state: Collection[int],
-    model: Sequence[Any],
-    batch: Sequence[Any],
-    fresh: Sequence[Any],
+    written: Collection[int],
 ) -> Split:
-    """Splits `fn(model, batch, fresh)`, which is traced on these arrays or their types.
+    """Splits the jaxpr of a function of the model, the batch and the fresh arguments.
 
-    `regions` says what trains in each array of `model`, and `state` which are not parameters.
+    `types` holds the types of those three lists of arrays. Of the model's arrays, `regions` says
+    what trains in each, `state` which are not parameters, and `written` which change in place.
     """
-    jaxpr, constants, inputs = _flat_jaxpr(fn, regions, model, batch, fresh)
+    jaxpr, constants, inputs = _flat_jaxpr(traced, regions, *types)
     eqns, results = jaxpr.eqns, jaxpr.outvars
 
     moving = _moving_state(eqns, [inputs.model[i] for i in state], results)
-    renewed = _descendants(eqns, [*inputs.fresh, *moving])
+    renewed = _descendants(eqns, [*inputs.fresh, *moving, *(inputs.model[i] for i in written)])
     _check_draws(eqns, renewed)
     trained = _descendants(eqns, inputs.lives.values())
     effects = _descendants(eqns, (var for eqn in eqns if eqn.effects for var in eqn.outvars))
@@ -104,14 +124,13 @@ def split(
         )
     elif not any(_has(eqn, _COSTLY) for eqn in trunk):
         shortfall = "nothing is saved, because no frozen layer runs before the first trained one"
-    return Split(inputs, constants, trunk, cut, rest, results, shortfall)
+    return Split(jaxpr, inputs, constants, trunk, cut, rest, results, shortfall)
 
 
 def _flat_jaxpr(
-    fn: Callable[..., list[Any]], regions: Sequence[Region | None], *args: Sequence[Any]
+    traced: Any, regions: Sequence[Region | None], *args: Sequence[Any]
 ) -> tuple[Any, dict[Var, Any], Inputs]:
-    """`fn` with its `jit`s opened, its scans cut, and the trained regions as inputs apart."""
-    traced = jax.make_jaxpr(fn)(*args)
+    """`traced` with its `jit`s opened, its scans cut, and the trained regions as inputs apart."""
     model, batch, fresh = args
 
     def replayed(model: list[Any], lives: dict[int, Any], *others: list[Any]) -> list[Any]:

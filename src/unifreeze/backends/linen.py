@@ -2,8 +2,11 @@
 
 import contextlib
 import inspect
+import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
+
+import jax
 
 from unifreeze.backends import norms
 from unifreeze.backends.protocol import (
@@ -19,6 +22,7 @@ from unifreeze.view.leaf import Axis, Statistic
 from unifreeze.view.stacks import NORM_LAYER
 
 _STATISTICS = "batch_stats"
+_BRIDGED_NAMES = "out_sharding"
 
 
 class Linen(Backend):
@@ -42,7 +46,7 @@ class Linen(Backend):
         box = read_children(node)
         if len(box.entries) != 1:
             return box
-        info = axis_names_info(getattr(node, "names", None))
+        info = axis_names_info(_axis_names(node, box.entries[0].value))
         return Contents([Entry((), box.entries[0].value)], box.rebuild, info=info)
 
     def recognises_dict(self, layer_keys: Collection[str], leaf_names: Collection[str]) -> bool:
@@ -56,6 +60,8 @@ class Linen(Backend):
         return ("mean", "var") if is_norm else ()
 
     def with_axis_names(self, node: Any, names: tuple[Any, ...]) -> Any:
+        if _bridged_names(node):
+            return node.replace(metadata={**node.metadata, _BRIDGED_NAMES: names})
         return node.replace(names=names)
 
     def mark_norms(self, node: Any, keys: Keys, layers: NormLayers) -> Any:
@@ -72,6 +78,21 @@ class Linen(Backend):
         import flax.linen as nn
 
         return nn.intercept_methods(_intercept)
+
+
+def _axis_names(box: Any, array: Any) -> Any:
+    if not (names := _bridged_names(box)):
+        return getattr(box, "names", None)
+    # Such a box gains no name under `nn.scan`, and its names are then those of other axes.
+    shape = getattr(array, "shape", ())
+    return names if len(names) == len(shape) and math.prod(shape) > 1 else None
+
+
+def _bridged_names(box: Any) -> Any:
+    """The names in the box that `nnx.bridge` puts around a variable."""
+    metadata = getattr(box, "metadata", None)
+    names = metadata.get(_BRIDGED_NAMES) if isinstance(metadata, Mapping) else None
+    return names if isinstance(names, (tuple, list, jax.sharding.PartitionSpec)) else None
 
 
 def _intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:

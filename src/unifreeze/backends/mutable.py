@@ -1,16 +1,24 @@
 """Carrying state across a JAX transformation, for models that change in place."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Collection
 from typing import Any
 
 import jax
 
+from unifreeze.backends.flat import FlatModel
 from unifreeze.backends.protocol import Keys
 from unifreeze.backends.registry import ActiveBackends, backend_named
+from unifreeze.errors import SpecError
 
 Changes = dict[str, dict[Keys, Any]]
 """Pieces of state, by the name of their backend and then by their keys. It is a pytree."""
+
+Place = tuple[str, Keys]
+"""The name of a piece's backend, and its keys."""
+
+Replaced = dict[Place, tuple[list[Any], list[Any]]]
+"""Parameters that hold other arrays than they did: the old arrays and the new."""
 
 
 def detach(tree: Any) -> Any:
@@ -25,30 +33,56 @@ def detach(tree: Any) -> Any:
     return jax.tree.map(lambda x: copies.get(id(x), x), tree, is_leaf=lambda x: id(x) in copies)
 
 
-def watch(tree: Any) -> Callable[[], Changes]:
-    """A function that gives the state in `tree` that has changed since this call."""
-    objects = _objects(tree)
+class Watch:
+    """Sees what changes in the mutable objects of a tree from now on."""
 
-    def pieces() -> list[tuple[str, Keys, Any]]:
-        states = {name: backend_named(name).read_state(nodes) for name, nodes in objects.items()}
-        return [(name, keys, piece) for name in states for keys, piece in states[name].items()]
+    def __init__(self, tree: Any) -> None:
+        self._objects = _objects(tree)
+        self._before = {place: jax.tree.leaves(piece) for place, piece in self._pieces().items()}
 
-    before = {(name, keys): jax.tree.leaves(piece) for name, keys, piece in pieces()}
+    def _pieces(self) -> dict[Place, Any]:
+        return {
+            (name, keys): piece
+            for name, nodes in self._objects.items()
+            for keys, piece in backend_named(name).read_state(nodes).items()
+        }
 
-    def changes() -> Changes:
+    def changes(self) -> tuple[Changes, Replaced]:
+        """The pieces that hold other arrays now, and which of those are parameters."""
         found: Changes = {}
-        for name, keys, piece in pieces():
-            if list(map(id, jax.tree.leaves(piece))) != list(map(id, before.get((name, keys), ()))):
+        replaced: Replaced = {}
+        active = ActiveBackends()
+        for (name, keys), piece in self._pieces().items():
+            old, new = self._before.get((name, keys), []), jax.tree.leaves(piece)
+            if list(map(id, old)) != list(map(id, new)):
                 found.setdefault(name, {})[keys] = piece
-        return found
+                if (owner := active.owner(piece)) and owner.read(piece).is_parameter:
+                    replaced[name, keys] = old, new
+        return found, replaced
 
-    return changes
+
+def without(changes: Changes, places: Collection[Place]) -> Changes:
+    return {
+        name: kept
+        for name, pieces in changes.items()
+        if (kept := {keys: x for keys, x in pieces.items() if (name, keys) not in places})
+    }
 
 
 def absorb(tree: Any, changes: Changes) -> None:
-    """Write what `watch` saw in a copy of `tree` into `tree` itself."""
+    """Write what a `Watch` saw in a copy of `tree` into `tree` itself."""
     for name, changed in changes.items():
         backend_named(name).write_state(_objects(tree)[name], changed)
+
+
+def refuse_refs(flat: FlatModel) -> None:
+    """Raise if a parameter is a `jax.Ref`, which `jax.grad` and optax do not take either."""
+    for i, value in enumerate(flat.values):
+        if flat.view.leaves[i].can_train and isinstance(value, jax.Ref):
+            raise SpecError(
+                f"'{flat.view.path(i)}' is a jax.Ref, and only arrays can be trained. Pass its "
+                "value, ref[...], or for an NNX model nnx.with_vars(model, ref=False)."
+            )
 
 
 def sharing_state(copy: Any, original: Any) -> Any:
@@ -59,6 +93,8 @@ def sharing_state(copy: Any, original: Any) -> Any:
         if id(new) not in owners:
             return new
         ours, theirs = map(backend_named(owners[id(new)]).read, (new, old))
+        if not all(entry.keys for entry in ours.entries):
+            return new  # A lone variable has no others in it to share.
         pairs = zip(ours.entries, theirs.entries, strict=True)
         return ours.rebuild([(other if own.state else own).value for own, other in pairs])
 

@@ -13,6 +13,7 @@ from unifreeze.backends.norms import warn_unknown
 from unifreeze.backends.protocol import Backend, Keys, read_children
 from unifreeze.backends.registry import ActiveBackends
 from unifreeze.errors import SpecError, warn
+from unifreeze.planning.arguments import model_and_others
 from unifreeze.planning.plan import Plan, SpecLike, bind, parsed
 from unifreeze.regions.grid import as_mask
 from unifreeze.view.leaf import LeafType
@@ -58,7 +59,8 @@ def hold_norms(
 
     # Copying the `__dict__` of a jitted function would make the wrapper pass for it.
     @functools.wraps(fn, updated=())
-    def wrapped(params: Any, *args: Any, **kwargs: Any) -> Result:
+    def wrapped(*args: Any, **kwargs: Any) -> Result:
+        params, args, kwargs = model_and_others(args, kwargs)
         layers = _Layers(bind(params, compiled, backend)[1])
         backends = ActiveBackends().all
 

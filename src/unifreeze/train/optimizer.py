@@ -9,11 +9,13 @@ import jax.numpy as jnp
 import optax
 
 from unifreeze.backends.flat import zero
+from unifreeze.backends.mutable import refuse_refs
 from unifreeze.errors import SpecError, warn
 from unifreeze.planning.groups import check_groups
 from unifreeze.planning.plan import Plan, SpecLike, bind
 from unifreeze.regions.region import Region
 from unifreeze.spec.syntax import TRAIN
+from unifreeze.train import own_copies
 from unifreeze.train.boxes import tolerating_boxes
 from unifreeze.train.groups import GroupStage, group_stages, is_slice_mark, slice_marks
 from unifreeze.train.stages import on_own_tree
@@ -22,6 +24,9 @@ from unifreeze.view.leaf import Leaf
 
 Transform = optax.GradientTransformation | optax.MultiSteps
 
+# What optax calls them, in line searches, Sophia and SAM, and whether each gives gradients.
+_FUNCTIONS_OF_THE_MODEL = {"value_fn": False, "obj_fn": False, "grad_fn": True}
+
 
 class StagedState(NamedTuple):
     """The state of an optimizer with stages or `before`. Others have `multi_transform`'s own."""
@@ -29,6 +34,8 @@ class StagedState(NamedTuple):
     step: jax.Array
     before: optax.OptState
     inner_states: Mapping[str, optax.MaskedState]
+
+    __getattr__ = own_copies.missing_attribute
 
 
 def optimizer(
@@ -66,6 +73,7 @@ def optimizer(
         An ordinary optax optimizer for the whole model, whose updates are zero where it is frozen.
     """
     flat, plan = bind(params, spec, backend)
+    refuse_refs(flat)
     boxed = any(leaf.info.axis_names for leaf in flat.view.leaves)
 
     def adapted(transform: Any) -> optax.GradientTransformationExtraArgs:
@@ -81,6 +89,7 @@ def optimizer(
     inner = {stage: adapted(given[stage.group]) for stage in group_stages(plan)}
     if not inner:
         warn(f"nothing trains under the spec {str(plan.rules)!r}")
+    own_copies.warn_of_rates(flat, plan, given)
     first = None if before is None else adapted(checked(before, "before"))
     built = _Optimizer(plan, inner, first)
     return optax.GradientTransformationExtraArgs(built.init, built.update)
@@ -117,11 +126,14 @@ class _Optimizer:
         else:
             states = self._multi.init(model.by_stage()).inner_states
         states |= self._marks
-        if not self._staged:
-            return optax.MultiTransformState(states)
         before = optax.EmptyState()
         if self._before is not None:
             before = self._before.init(params if model is None else model.of(model.trained))
+        own_copies.refuse_lookahead((before, states))
+        if not self._staged:
+            if own_copies.holds(states, optax.contrib.ScheduleFreeState):
+                return own_copies.ScheduleFreeGroups(states)
+            return optax.MultiTransformState(states)
         return StagedState(jnp.zeros((), jnp.int32), before, states)
 
     def update(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
@@ -148,7 +160,7 @@ class _Optimizer:
         )
         updates, states = self._assemble(grads, moves), inner.inner_states | self._marks
         if not self._staged:
-            return updates, optax.MultiTransformState(states)
+            return updates, state._replace(inner_states=states)
         return updates, StagedState(optax.safe_increment(step), before, states)
 
     def _extras(
@@ -157,19 +169,27 @@ class _Optimizer:
         model: TreeWithPlan | None,
         regions: Callable[[TreeWithPlan], Mapping[int, Region]],
     ) -> dict[str, Any]:
-        """A line search's `grad` and `value_fn`, restated for a part of the model."""
+        """The extra arguments that are about the whole model, restated for a part of it."""
+
+        def part_of(gradients: Any) -> Any:
+            grads = TreeWithPlan(gradients, self._plan)
+            return grads.of(regions(grads))
+
+        def on_part(fn: Callable[..., Any], model: TreeWithPlan, gives_gradients: bool) -> Any:
+            @functools.wraps(fn)
+            def restated(part: Any, *args: Any, **kwargs: Any) -> Any:
+                whole = model.flat.rebuild(model.replaced(regions(model), part))
+                result = fn(whole, *args, **kwargs)
+                return part_of(result) if gives_gradients else result
+
+            return restated
+
         extra = dict(extra)
         if extra.get("grad") is not None:
-            grads = TreeWithPlan(extra["grad"], self._plan)
-            extra["grad"] = grads.of(regions(grads))
-        if model is not None and (value_fn := extra.get("value_fn")) is not None:
-
-            @functools.wraps(value_fn)
-            def on_part(part: Any, *args: Any, **kwargs: Any) -> Any:
-                whole = model.flat.rebuild(model.replaced(regions(model), part))
-                return value_fn(whole, *args, **kwargs)
-
-            extra["value_fn"] = on_part
+            extra["grad"] = part_of(extra["grad"])
+        for name, gives_gradients in _FUNCTIONS_OF_THE_MODEL.items():
+            if model is not None and extra.get(name) is not None:
+                extra[name] = on_part(extra[name], model, gives_gradients)
         return extra
 
     def _assemble(self, grads: TreeWithPlan, moves: Mapping[str, Any]) -> Any:

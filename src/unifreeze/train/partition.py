@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from unifreeze.backends.flat import Params
-from unifreeze.backends.mutable import sharing_state
+from unifreeze.backends.mutable import refuse_refs, sharing_state
 from unifreeze.backends.walk import Structure
 from unifreeze.errors import SpecError
 from unifreeze.planning.plan import SpecLike, bind
@@ -130,6 +130,7 @@ def stop_gradient(params: Params, spec: SpecLike, *, backend: str | None = None)
         A model with the same values.
     """
     flat, plan = bind(params, spec, backend)
+    refuse_refs(flat)
 
     def stopped(value: Any, region: Region | None, leaf_type: LeafType) -> Any:
         if region is None:

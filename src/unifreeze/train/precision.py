@@ -8,7 +8,7 @@ import numpy as np
 from jax.core import Tracer
 
 from unifreeze.backends.flat import Params
-from unifreeze.backends.mutable import sharing_state
+from unifreeze.backends.mutable import refuse_refs, sharing_state
 from unifreeze.errors import SpecError
 from unifreeze.planning.plan import SpecLike, bind
 from unifreeze.view.leaf import LeafType
@@ -41,6 +41,7 @@ def cast_frozen(
     """
     dtype = _floating(dtype)
     flat, plan = bind(params, spec, backend)
+    refuse_refs(flat)
     values = list(flat.values)
     for i, leaf in enumerate(flat.view.leaves):
         frozen = leaf.type is LeafType.PARAMETER and plan.trained[i] is None

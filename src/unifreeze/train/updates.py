@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from unifreeze.backends.flat import Params, flatten
+from unifreeze.backends.mutable import refuse_refs
 from unifreeze.errors import SpecError
 from unifreeze.view.paths import dotted
 
@@ -31,6 +32,7 @@ def apply_updates(params: Params, updates: Any) -> Params:
     """
     flat, moves = flatten(params), flatten(updates)
     flat.require_jax()
+    refuse_refs(flat)
     values = list(flat.values)
     for leaf, update in zip(moves.view.leaves, moves.values, strict=True):
         i = flat.view.index.get(leaf.address)

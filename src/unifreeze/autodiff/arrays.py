@@ -1,0 +1,59 @@
+"""Taking the arrays out of arguments and results, and putting them back."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+
+class WithoutArrays(NamedTuple):
+    """A pytree without its JAX arrays, so that they can cross a transformation on their own."""
+
+    treedef: Any
+    leaves: tuple[Any, ...]
+    """`None` where an array was."""
+
+    def fill(self, arrays: Sequence[Any]) -> Any:
+        return _filled(self, iter(arrays))
+
+
+class _Instance(NamedTuple):
+    """A dataclass that is no pytree, without the arrays that it held."""
+
+    cls: type
+    attributes: WithoutArrays
+
+
+def split_arrays(tree: Any, kinds: Any = jax.Array) -> tuple[list[Any], WithoutArrays]:
+    """The arrays of a pytree, with those inside its plain dataclasses, and the rest of it."""
+    leaves, treedef = jax.tree.flatten(tree)
+    arrays, others = [], []
+    for leaf in leaves:
+        if isinstance(leaf, kinds):
+            held, other = [leaf], None
+        elif dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+            held, attributes = split_arrays(_attributes(leaf), kinds)
+            other = _Instance(type(leaf), attributes) if held else leaf
+        else:
+            held, other = [], leaf
+        arrays += held
+        others.append(other)
+    return arrays, WithoutArrays(treedef, tuple(others))
+
+
+def _attributes(instance: Any) -> dict[str, Any]:
+    names = (field.name for field in dataclasses.fields(instance))
+    fields = {name: getattr(instance, name) for name in names if hasattr(instance, name)}
+    return getattr(instance, "__dict__", {}) | fields
+
+
+def _filled(part: Any, arrays: Iterator[Any]) -> Any:
+    if isinstance(part, WithoutArrays):
+        return part.treedef.unflatten([_filled(leaf, arrays) for leaf in part.leaves])
+    if isinstance(part, _Instance):
+        instance = object.__new__(part.cls)
+        for name, value in _filled(part.attributes, arrays).items():
+            object.__setattr__(instance, name, value)
+        return instance
+    return next(arrays) if part is None else part

@@ -1,11 +1,15 @@
 """The built-in roles: kinds, `@blocks` and `@head`."""
 
+import functools
+from collections.abc import Callable
+
 from unifreeze.planning.brackets import Members
 from unifreeze.planning.cursor import Cursor, Refusal
-from unifreeze.spec.syntax import Role
+from unifreeze.planning.spelling import definition, spelt
+from unifreeze.spec.syntax import Index, Role
+from unifreeze.view.blocks import Run
 from unifreeze.view.node import Node
 from unifreeze.view.outline import Outline
-from unifreeze.view.paths import common_prefix
 
 KINDS = ("bias", "conv", "embedding", "linear", "norm")
 BUILT_IN = (*KINDS, "blocks", "head")
@@ -30,46 +34,120 @@ def blocks(outline: Outline, scope: Node, role: Role) -> Members:
             "stacked for scan with 'stacked NAME axis 0'.",
             missing=True,
         )
-    if len(runs) > 1:
-        found = ", ".join(f"'{run}' ({len(run.blocks)})" for run in runs[:6])
-        forks = [run.parent.lineage() for run in runs]
-        depth = len(common_prefix(forks))
-        choices = dict.fromkeys(
-            f"'{fork[depth]}.@blocks'" if depth < len(fork) else f"'{run}'"
-            for run, fork in zip(runs[:6], forks, strict=False)
-        )
-        raise Refusal(
-            role,
-            f"several runs of blocks compete for @blocks: {found}",
-            f"Write {' or '.join(choices)}.",
-        )
-    return Members(f"@blocks ({runs[0]})", runs[0].parent, runs[0].blocks)
+    members = [Members(f"@blocks ({run})", run.parent, run.blocks) for run in runs]
+    if len(runs) == 1:
+        return members[0]
+    if len({(run.parent, run.stem) for run in runs}) > 1:
+        raise _competition(outline, runs, role)
+    return _Readings(members, functools.partial(_uncertain_count, runs, role))
 
 
-def head(outline: Outline, scope: Node, role: Role) -> Node:
-    found = outline.heads(scope)
-    advice = "Name it, or say which it is in a line such as '@head = {}'."
-    if not found:
+class _Readings(Members):
+    """Several ways to count one run. They answer where they all select the same."""
+
+    def __init__(self, readings: list[Members], refusal: Callable[[], Refusal]) -> None:
+        super().__init__(readings[0].name, readings[0].run, readings[0].blocks)
+        self._readings, self._refusal = readings, refusal
+
+    def every(self, cursor: Cursor, *, void: bool = False) -> list[Cursor]:
+        raise self._refusal()
+
+    def picked(self, cursor: Cursor, index: Index) -> list[Cursor]:
+        try:
+            first, *others = (members.picked(cursor, index) for members in self._readings)
+        except Refusal:
+            raise self._refusal() from None
+        if any(_selected(other) != _selected(first) for other in others):
+            raise self._refusal()
+        return first
+
+
+def _selected(cursors: list[Cursor]) -> list[tuple[Cursor, int]]:
+    """What they select, each with its distance from the last, which `decay` goes by."""
+    chosen = [(c._replace(place=None), c.place.position) for c in cursors if c.place and not c.void]
+    return [(cursor, chosen[-1][1] - position) for cursor, position in chosen]
+
+
+def _uncertain_count(runs: list[Run], role: Role) -> Refusal:
+    lines = (f"\n    {definition(run)}  # {len(run.blocks)} {run.reading}" for run in runs)
+    problem = f"the blocks of '{runs[0]}' can be counted in {len(runs)} ways, which disagree here"
+    return Refusal(role, problem, f"Add one of these lines, or one like them:{''.join(lines)}")
+
+
+def _competition(outline: Outline, runs: list[Run], role: Role) -> Refusal:
+    runs = runs[:6]
+    selectors, lines = [], []
+    for run in runs:
+        scopes = (node for node in run.parent.lineage() if outline.runs.main(node) == [run])
+        if scope := next(scopes, None):
+            selectors.append(f"'{spelt(scope)}.@blocks'")
+        else:
+            lines.append(f"\n    {definition(run)}  # {len(run.blocks)} {run.reading or 'blocks'}")
+    ways = [f"write {' or '.join(selectors)}"] if selectors else []
+    ways += [f"add one of these lines:{''.join(lines)}"] if lines else []
+    advice = ", or ".join(ways) + ("" if lines else ".")
+    found = ", ".join(f"'{run}' ({len(run.blocks)})" for run in runs)
+    problem = f"several runs of blocks compete for @blocks: {found}"
+    return Refusal(role, problem, advice[0].upper() + advice[1:])
+
+
+def heads(outline: Outline, scope: Node, role: Role) -> list[Node]:
+    """The output layer, and its twin if the model is distilled."""
+    layers, twins, may_be_inner = outline.head(scope)
+    if not layers:
         raise Refusal(
             role,
             f"there is no output layer with parameters of its own in {_describe(scope)}",
-            "It may be tied to the embedding, or have an unusual name. " + advice.format("NAME"),
+            "It may be tied to the embedding, or have an unusual name. Name it, or say which it "
+            "is in a line such as '@head = NAME'.",
             missing=True,
         )
+    if len(layers) > 1 and not twins:
+        raise _several_heads(layers, role)
+    if may_be_inner:
+        raise Refusal(
+            role,
+            f"@head is in doubt: '{layers[0]}' may serve only one part of {_describe(scope)}, "
+            "whose own output layer may be tied to the embedding or have an unusual name",
+            f"Name the layer that you mean, or add the line '@head = {spelt(layers[0])}'.",
+        )
+    for layer in layers:
+        _refuse_tied(outline, layer, role)
+    return layers
+
+
+def head(outline: Outline, scope: Node, role: Role) -> Node:
+    """The output layer, for a caller that can take only one."""
+    found = heads(outline, scope, role)
     if len(found) > 1:
-        names = ", ".join(f"'{node}'" for node in found[:6])
-        raise Refusal(role, f"@head is in doubt between {names}", advice.format(found[-1]))
-    for node in outline.view.parameters(found[0]):
-        leaf = outline.view.leaf(node)
-        inside = set(found[0].walk())
+        raise _several_heads(found, role)
+    return found[0]
+
+
+def _several_heads(layers: list[Node], role: Role) -> Refusal:
+    names = ", ".join(f"'{layer}'" for layer in layers[:6])
+    lines = " or ".join(f"'@head = {spelt(layer)}'" for layer in layers[:6])
+    advice = f"Name the layers that you mean, or add a line such as {lines}."
+    return Refusal(role, f"@head is in doubt between {names}", advice)
+
+
+def _refuse_tied(outline: Outline, layer: Node, role: Role) -> None:
+    view, inside = outline.view, set(layer.walk())
+    for node in view.parameters(layer):
+        leaf = view.leaf(node)
         for address in (leaf.address, *leaf.aliases):
-            if outline.view.find(address) not in inside:
+            if view.find(address) not in inside:
                 raise Refusal(
                     role,
-                    f"@head is tied: '{node}' is also '{outline.view.find(address)}'",
-                    f"Write '{found[0]}' to train them as the one parameter that they are.",
+                    f"@head is tied: '{node}' is also '{view.find(address)}'",
+                    f"Write '{spelt(layer)}' to train them as the one parameter that they are.",
                 )
-    return found[0]
+    if all(map(outline.kinds.is_bias, view.parameters(layer))):
+        raise Refusal(
+            role,
+            f"@head is tied: '{layer}' has only a bias, so its matrix must be the embedding",
+            f"Write '{spelt(layer)}' to train that bias, and '@embedding' for the tables.",
+        )
 
 
 def _describe(scope: Node) -> str:

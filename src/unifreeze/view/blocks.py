@@ -2,7 +2,6 @@
 
 import functools
 import re
-from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,13 +9,13 @@ from unifreeze.regions.intervals import Layer
 from unifreeze.view.kinds import Kinds
 from unifreeze.view.node import Node, stage_of
 from unifreeze.view.stacks import Stack, Stacks
+from unifreeze.view.stages import BLOCK_NAME as _BLOCK_NAME
+from unifreeze.view.stages import Stages
 from unifreeze.view.view import shared_chain
 
-_BLOCK_NAME = re.compile(r"block|layer|unit|resnet|^h$", re.IGNORECASE)
-_PART_NAME = re.compile(r"mlp|ff|att|expert|norm", re.IGNORECASE)
 _STACK_NAME = re.compile(r"scan|stack|vmap", re.IGNORECASE)
-_HEAD_NAME = re.compile(r"(?:\w+_)?(?:head|classifier)", re.IGNORECASE)
-_STAGE_NAME = re.compile(r"group|stage", re.IGNORECASE)
+_SIDE_NAME = re.compile(r"patch_emb\w*|stem|aux(?:iliary)?(?:_\w+)?", re.IGNORECASE)
+_HEAD_NAME = re.compile(r"(?:\w+_)?(?:head|classifier|logits)", re.IGNORECASE)
 
 
 class Block(NamedTuple):
@@ -32,6 +31,10 @@ class Run(NamedTuple):
     size: int
     composite: bool
     """Whether its blocks are made of layers, and are not single layers themselves."""
+    singles: bool = False
+    """Whether each block is only one layer with its norm, as in a stem."""
+    reading: str = ""
+    """If the run can be counted in several ways, what this one assumes. Each way is a `Run`."""
 
     @property
     def name(self) -> str:
@@ -57,15 +60,16 @@ def competing(runs: list[Run]) -> list[Run]:
     """The runs that could be the main one, largest first."""
     if not runs:
         return []
-    runs = [run for run in runs if not _is_head(run)] or runs
+    runs = [run for run in runs if not (_is_head(run) or _is_aside(run))] or runs
     best = max(runs, key=lambda run: (run.composite, len(run.blocks) > 1, run.size))
 
     def is_rival(run: Run) -> bool:
-        if run is best:
+        if run is best or (run.reading and (run.parent, run.stem) == (best.parent, best.stem)):
             return True
         if len(run.blocks) == 1 < len(best.blocks):
             return False
-        return run.size * (20 if run.composite == best.composite else 2) >= best.size
+        is_lesser = run.composite != best.composite or (run.singles and not best.singles)
+        return run.size * (2 if is_lesser else 20) >= best.size
 
     return sorted(filter(is_rival, runs), key=lambda run: -run.size)
 
@@ -75,11 +79,17 @@ def _is_head(run: Run) -> bool:
     return not run.composite and any(_HEAD_NAME.fullmatch(n.own) for n in run.parent.lineage())
 
 
+def _is_aside(run: Run) -> bool:
+    """Whether it is named as a stem or an auxiliary branch, or lies in one."""
+    return any(map(_SIDE_NAME.fullmatch, (*run.parent.path, run.stem)))
+
+
 class RunFinder:
     def __init__(self, stacks: Stacks, kinds: Kinds) -> None:
         self._stacks = stacks
         self._kinds = kinds
         self._view = stacks.view
+        self._stages = Stages(stacks, kinds)
         self.under = functools.cache(self._search)
 
     def main(self, node: Node) -> list[Run]:
@@ -96,7 +106,7 @@ class RunFinder:
             if run is not None and (len(run.blocks) > 1 or self._is_run_of_one(run)):
                 runs.append(run)
         taken = {member for run in runs for block in run.blocks for member in block.nodes}
-        runs = [self._across_stages(run) for run in self._with_norms(runs)]
+        runs = [found for run in self._with_norms(runs) for found in self._readings(run)]
         for child in node.layers():
             if child not in taken:
                 runs += self.under(child)
@@ -130,7 +140,7 @@ class RunFinder:
         composite = [node for node in members if node.layers()]
         if "block" not in (stem or parent.own).lower():
             # A convolution with its norm is a stem or a downsampling where larger members abound.
-            larger = [node for node in composite if not self._is_single(node)]
+            larger = [node for node in composite if not self._stages.is_single(node)]
             composite = larger if len(larger) >= max(2, len(composite) / 2) else composite
         if len(composite) > 1 or len(members) == 1:
             # In a sequence of stem, blocks and head, the single layers are no blocks.
@@ -140,9 +150,6 @@ class RunFinder:
         groups = [[n] for n in members] if members is composite else self._beside_norms(members)
         blocks = tuple(Block(tuple(group)) for group in groups)
         return Run(parent, stem, blocks, sum(n.size for n in members), members is composite)
-
-    def _is_single(self, node: Node) -> bool:
-        return self._kinds.matrices(node) < 2 and self._stacks.at(node) is None
 
     def _beside_norms(self, layers: list[Node]) -> list[list[Node]]:
         """In a sequence of single layers, a norm goes with the layer that it is next to."""
@@ -188,56 +195,23 @@ class RunFinder:
     def _is_norm(self, layer: Node) -> bool:
         return all(self._kinds.of(leaf) == "norm" for leaf in self._view.parameters(layer))
 
-    def _across_stages(self, run: Run) -> Run:
-        """The blocks inside the members, if the members are stages."""
+    def _readings(self, run: Run) -> list[Run]:
+        """The run once for each plausible way to count its blocks."""
         if not run.composite:
-            return run
-        stages = [block.nodes[0] for block in run.blocks]
-        inner = [found for stage in stages if (found := self._stage_contents(stage))]
-        lengths = {len(found.blocks) for found in inner}
-        if len(inner) < len(stages) or lengths == {1}:
-            return run
-        named_blocks = "block" in run.name.lower() and not _STAGE_NAME.search(run.name)
-        listed = all(found.parent in stages and not found.stem for found in inner[:1])
-        if named_blocks and len(stages) > 1 and len(lengths) == 1 and not listed:
-            return run
-        size = sum(found.size for found in inner)
-        if 2 * size <= run.size:
-            return run
-        return run._replace(blocks=tuple(b for found in inner for b in found.blocks), size=size)
-
-    def _stage_contents(self, stage: Node) -> Run | None:
-        """The run of like blocks directly in `stage`, if there is one."""
-        found = []
-        for node in (stage, *stage.layers()):
-            if stack := self._stacks.at(node):
-                found.append(self._stacked(node, stack))
-            else:
-                stems = node.families if node is stage else [s for s in node.families if not s]
-                found += filter(None, (self._family(node, stem) for stem in stems))
-        for run in sorted(found, key=lambda run: -run.size):
-            named = _BLOCK_NAME.search(run.name) and not _PART_NAME.search(run.name)
-            if (named or (run.parent is stage and not run.stem)) and self._are_blocks(run):
-                return run
-        return None
-
-    def _are_blocks(self, run: Run) -> bool:
-        """Whether the members have several layers each, and mostly the same ones."""
-        if not run.composite:
-            return False
-        if run.blocks[0].layer is not None:
-            return True
-        members = [block.nodes[0] for block in run.blocks]
-        if any(len(shared_chain(m)[-1].layers()) < 2 and self._is_single(m) for m in members):
-            return False
-        # A mere list of convolutions with their norms is the inside of one block.
-        called_blocks = run.stem or run.name.lower().endswith("blocks")
-        if not called_blocks and 2 * sum(map(self._is_single, members)) >= len(members):
-            return False
-        contents = [
-            frozenset(leaf.path[len(member.path) :] for leaf in self._view.parameters(member))
-            for member in members
-        ]
-        usual = Counter(contents).most_common(1)[0][0]
-        alike = sum(2 * len(usual & other) > min(len(usual), len(other)) for other in contents)
-        return 2 * alike > len(members)
+            return [run]
+        readings = self._stages.readings(run.name, [block.nodes[0] for block in run.blocks])
+        runs = []
+        for nodes, meaning, opens_stacks in readings:
+            blocks: list[Block] = []
+            for node in nodes:
+                stack = self._stacks.at(node) if opens_stacks else None
+                blocks += stack_blocks(node, stack) if stack else [Block((node,))]
+            runs.append(
+                run._replace(
+                    blocks=tuple(blocks),
+                    size=sum(node.size for node in nodes) if len(readings) == 1 else run.size,
+                    singles=all(map(self._stages.is_single, nodes)),
+                    reading=meaning if len(readings) > 1 else "",
+                )
+            )
+        return runs

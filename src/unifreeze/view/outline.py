@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from unifreeze.view.blocks import RunFinder
-from unifreeze.view.head import head_candidates
+from unifreeze.view.head import HeadFinder, Heads
 from unifreeze.view.kinds import Kinds
 from unifreeze.view.node import Node
 from unifreeze.view.stacks import Stack, Stacks
@@ -17,5 +17,10 @@ class Outline:
         self.kinds = Kinds(self.stacks)
         self.runs = RunFinder(self.stacks, self.kinds)
 
+    def head(self, scope: Node) -> Heads:
+        return HeadFinder(scope, self.view, self.kinds, self.runs).find()
+
     def heads(self, scope: Node) -> list[Node]:
-        return head_candidates(scope, self.view, self.kinds, self.runs)
+        """The layers that could be the head, or none if it could as well be missing."""
+        found = self.head(scope)
+        return [] if found.may_be_inner else found.layers

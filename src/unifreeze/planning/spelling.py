@@ -1,8 +1,7 @@
 """Nodes and runs of blocks as an error tells the user to write them."""
 
 import itertools
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from unifreeze.spec.syntax import Name
 from unifreeze.view.blocks import Block, Run
@@ -16,16 +15,16 @@ def spelt(node: Node) -> str:
 
 def definition(run: Run) -> str:
     """A line that makes `@blocks` count the blocks of `run`."""
-    groups = itertools.groupby(run.blocks, _holder)
     parts = [
-        (holder, list(_brackets(holder, stem, list(blocks)))) for (holder, stem), blocks in groups
+        (holder, list(_endings(holder, stem, list(blocks))))
+        for (holder, stem), blocks in itertools.groupby(run.blocks, _holder)
     ]
     selectors: list[str] = []
-    for (pattern, ends), group in itertools.groupby(parts, lambda p: (_pattern(p[0]), p[1])):
+    for endings, group in itertools.groupby(parts, lambda part: part[1]):
         holders = [holder for holder, _ in group]
-        is_exact = len(holders) > 1 and len(ends) == 1 and _matches(pattern, holders)
-        starts = [".".join(pattern)] if is_exact else map(spelt, holders)
-        selectors += ((start + end).lstrip(".") for start in starts for end in ends)
+        pattern = _pattern(holders) if len(endings) == 1 else None
+        starts = [pattern] if pattern else map(spelt, holders)
+        selectors += ((start + end).removeprefix(".") for start in starts for end in endings)
     return f"@blocks = {', '.join(selectors)}"
 
 
@@ -34,40 +33,43 @@ def _holder(block: Block) -> tuple[Node, str | None]:
     node = block.nodes[0]
     if block.layer is not None or node.parent is None:
         return node, None
-    return node.parent, (number(node.name) or (node.name, 0))[0]
+    return node.parent, _stem(node.name)
 
 
-def _brackets(holder: Node, stem: str | None, blocks: list[Block]) -> Iterator[str]:
+def _stem(name: str) -> str:
+    return (number(name) or (name, 0))[0]
+
+
+def _endings(holder: Node, stem: str | None, blocks: list[Block]) -> Iterator[str]:
     """What follows the holder's path in the selectors for `blocks`."""
     if stem is None:
-        yield "[:]"
+        yield ""  # A definition opens a stack by itself.
         return
     name = f".{Name.literal(stem)}" if stem else ""
     family = list(holding_parameters(holder.families.get(stem, {})).values())
     if family == [list(block.nodes) for block in blocks] and not holder.bare_member(stem):
         yield f"{name}[:]"
         return
-    found = [number(block.nodes[0].name) for block in blocks]
-    if None in found:  # A first member without a number.
+    numbered = [number(block.nodes[0].name) for block in blocks]
+    if None in numbered:
         yield name
-    counts = [pair[1] for pair in found if pair]
+    counts = [pair[1] for pair in numbered if pair]
     for _, group in itertools.groupby(enumerate(counts), lambda pair: pair[1] - pair[0]):
         first, *rest = (count for _, count in group)
         yield f"{name}[{first}:{rest[-1] + 1}]" if rest else f"{name}[{first}]"
 
 
-def _pattern(node: Node) -> tuple[str, ...]:
-    """Its path, with a `*` for each segment's number."""
-    return tuple(re.sub(r"[0-9]+$", "*", str(Name.literal(segment))) for segment in node.path)
-
-
-def _matches(pattern: tuple[str, ...], holders: list[Node]) -> bool:
-    """Whether the pattern finds exactly `holders`, in their order."""
-    nodes = holders[0].lineage()[:1]
-    for segment in pattern:
+def _pattern(holders: Sequence[Node]) -> str | None:
+    """A selector with a `*` for their numbers, if it finds exactly `holders` in their order."""
+    nodes, steps = holders[0].lineage()[:1], []
+    for first, *others in zip(*(holder.path for holder in holders), strict=False):
+        is_shared = all(other == first for other in others)
+        step = Name.literal(first if is_shared else first.rstrip("0123456789") or "*")
+        if not is_shared:
+            if step.exact and step.text != "*":
+                return None
+            step = Name(step.text.removesuffix("*") + "*")
         children = (child for node in nodes for child in node.children.values())
-        if segment.endswith("*"):
-            nodes = [child for child in children if child.name.startswith(segment[:-1])]
-        else:
-            nodes = [child for child in children if child.name == segment]
-    return nodes == holders
+        nodes = [child for child in children if step.matches(child.name, child.own)]
+        steps.append(step)
+    return ".".join(map(str, steps)) if nodes == list(holders) else None

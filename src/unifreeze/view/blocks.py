@@ -76,7 +76,8 @@ def competing(runs: list[Run]) -> list[Run]:
 
 def _is_head(run: Run) -> bool:
     """The layers of a classifier can outweigh all the convolutions before them."""
-    return not run.composite and any(_HEAD_NAME.fullmatch(n.own) for n in run.parent.lineage())
+    is_named = any(_HEAD_NAME.fullmatch(node.own) for node in run.parent.lineage())
+    return is_named and (run.singles or not run.composite)
 
 
 def _is_aside(run: Run) -> bool:

@@ -66,6 +66,11 @@ class HeadFinder:
         elif sure:
             sure += filter(self._gives_tokens, likely)
         found = sure or likely or self._unnamed()
+        if found and not any(map(self._gives_tokens, found)):
+            # What is called the head may only prepare for the layer that has the logits.
+            beside = {layer.parent: None for layer in found if layer.parent}
+            plain = (n for top in beside for n in top.layers() if not n.layers())
+            found += (n for n in plain if n not in self._blocks and self._gives_tokens(n))
         covered = {node for layer in found for node in layer.walk()}
         found += (layer for layer in self._tied_to_tables() if layer not in covered)
         chosen = dict.fromkeys(found)

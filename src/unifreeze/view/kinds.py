@@ -9,7 +9,7 @@ from unifreeze.view.stacks import Stacks, is_norm_name
 
 _EMBEDDING = re.compile(r"emb|^(?:wte|wpe|shared)$|(?:^|_)tokens?$", re.IGNORECASE)
 _PROJECTION = re.compile(r"unemb|(?:^|_)(?:out|proj|projection|dense|linear)$", re.IGNORECASE)
-_CONV = re.compile(r"conv", re.IGNORECASE)
+_CONV = re.compile(r"conv|(?:depth|point)wise", re.IGNORECASE)
 # Hand-written models put the layer's name on the array: `w1`, `wq`, `W_out`, `b1`, `b_out`.
 _LOOSE_WEIGHT = re.compile(r"w(?:_\w+|[0-9]+|[qkvio](?:_?[0-9]+)?)", re.IGNORECASE)
 _LOOSE_BIAS = re.compile(r"b(?:_\w+|[0-9]+|[qkvio])|bias_\w+|\w+_bias")
@@ -129,7 +129,8 @@ class Kinds:
 
     def _is_fused_experts(self, node: Node) -> bool:
         """Whether it holds one matrix for each expert, under whatever name."""
-        if node.leaf is None or self._rank(node) < 2 or _long_axes(self._shape(node)) < 3:
+        shape = self._shape(node) if node.leaf is not None else ()
+        if len(shape) < 3 or _long_axes(shape) < 2 or self._rank(node) < 2:
             return False
         if _has_bias_name(node) or _SCALE.search(node.own) or _CONV.search(node.own):
             return False

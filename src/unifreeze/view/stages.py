@@ -164,7 +164,7 @@ class Stages:
         repeats = [alike for found in held for alike in self._repeats(found)]
         says_stages = _is_blocks(inner) and not _is_blocks(name)
         if not all(repeats):  # Such as an attention and an MLP.
-            has_sign = says_stages or (widen and any(repeats))
+            has_sign = says_stages or inner.endswith("blocks") or (widen and any(repeats))
             return _Members.EITHER if has_sign else _Members.BLOCKS
         if says_stages or not inner or len(members) == 1:
             return _Members.STAGES

@@ -100,6 +100,12 @@ def test_stages_are_opened_whatever_their_blocks_are_called(pattern, depths, oth
     assert_blocks(staged(pattern, depths) | others, places(pattern, depths))
 
 
+def test_modules_that_alternate_with_norms_are_parts_of_a_block():
+    params = staged("block{}.rep.{}0", (2, 3, 3))
+    params |= {f"{at}.weight": np.ones(4) for at in places("block{}.rep.{}1", (2, 3, 3))}
+    assert_blocks(params, ["block0", "block1", "block2"])
+
+
 def test_one_odd_stage_does_not_turn_all_stages_into_blocks():
     params = staged("blocks.{}.{}", (1, 3, 2))
     blocks = places("blocks.{}.{}", (1, 3, 2))

@@ -68,10 +68,15 @@ def competing(runs: list[Run]) -> list[Run]:
             return True
         if len(run.blocks) == 1 < len(best.blocks):
             return False
-        is_lesser = run.composite != best.composite or (run.singles and not best.singles)
+        is_lesser = run.composite != best.composite or _is_of_layers(run) > _is_of_layers(best)
         return run.size * (2 if is_lesser else 20) >= best.size
 
     return sorted(filter(is_rival, runs), key=lambda run: -run.size)
+
+
+def _is_of_layers(run: Run) -> bool:
+    """Whether its members are single layers, or are named as such."""
+    return run.singles or run.stem.lower() == "conv"
 
 
 def _is_head(run: Run) -> bool:

@@ -95,10 +95,8 @@ class Kinds:
         if is_norm_name(layer) and (bias is None or is_elementwise):
             return "norm"
         if rank == 2:
-            named = layer.parent if layer.own.isdigit() and _is_list_of_tables(layer) else layer
-            is_table = weight.own == "weight" and bias is None and named is not None
-            is_table = is_table and (_is_table_name(named.own) or named.own.endswith("_bias"))
-            return "embedding" if is_table and "patch" not in layer.own.lower() else "linear"
+            is_table = weight.own == "weight" and bias is None and _is_named_as_table(layer)
+            return "embedding" if is_table else "linear"
         if _CONV.search(layer.own):
             return "conv"
         if is_elementwise and weight.own == "weight":
@@ -187,10 +185,17 @@ def _is_table_name(name: str) -> bool:
     return bool(_EMBEDDING.search(name)) and not _PROJECTION.search(name)
 
 
-def _is_list_of_tables(member: Node) -> bool:
-    """A sequence of layers has biases, or gaps in its numbers where its activations are."""
-    holder = member.parent
-    return holder is not None and "1" in holder.children and holder.arrays == len(holder.children)
+def _is_named_as_table(layer: Node) -> bool:
+    name, holder = layer.own, layer.parent
+    # A list of tables has no gaps in its numbers, where a sequence of layers has its activations.
+    if (
+        name.isdigit()
+        and holder
+        and "1" in holder.children
+        and holder.arrays == len(holder.children)
+    ):
+        name = holder.own
+    return (_is_table_name(name) or name.endswith("_bias")) and "patch" not in name.lower()
 
 
 def _is_reparametrised(node: Node) -> bool:

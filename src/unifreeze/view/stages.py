@@ -1,4 +1,9 @@
-"""Whether the members of a run are blocks, or stages that hold blocks."""
+"""Whether the members of a run are blocks, or stages that hold blocks.
+
+Taking each member for a block is the ordinary reading. These are signs of stages: the members are
+called stages, or what they hold is called blocks; they hold a module several times over; and they
+differ in depth or in width. Where the signs disagree, both readings are kept.
+"""
 
 import enum
 import functools
@@ -108,16 +113,24 @@ class Stages:
             return _Members.BLOCKS
         contents = list(held.values())
         if any(map(self._stacks.at, members)):
-            # Stacks of one length and width may take turns, as in a scanned cycle of layers.
-            sorts = {(self._stacks.at(member), self._widths(member)) for member in members}
-            may_alternate = len(sorts) == 1 < len(members) and not _STAGE_NAME.search(name)
-            return _Members.EITHER if may_alternate else _Members.STAGES
+            return self._verdict_on_stacks(name, members)
         holds_layers = all(found.name and not _is_blocks(found.name) for found in contents)
         if _is_blocks(name) and holds_layers and not any(found.is_plain for found in contents):
             return _Members.BLOCKS  # They are called blocks, and each has parts of several sorts.
         verdict = self._verdict_on_signs(name, members, contents)
         is_plain = all(found.is_plain and not self._has_parts(found) for found in contents)
         return _Members.EITHER if verdict is _Members.STAGES and not is_plain else verdict
+
+    def _verdict_on_stacks(self, name: str, members: Sequence[Node]) -> _Members:
+        """For members of which some are stacks themselves."""
+        stack = next(filter(self._stacks.at, members))
+        listed = (m for m in members if not (self._stacks.at(m) or self.is_single(m)))
+        if not all(self._is_layer_of(member, stack) for member in listed):
+            return _Members.EITHER
+        # Stacks of one length and width may take turns, as in a scanned cycle of layers.
+        sorts = {(self._stacks.at(member), self._widths(member)) for member in members}
+        may_alternate = len(sorts) == 1 < len(members) and not _STAGE_NAME.search(name)
+        return _Members.EITHER if may_alternate else _Members.STAGES
 
     def _verdict_on_signs(
         self, name: str, members: Sequence[Node], held: list[_Contents]
@@ -181,13 +194,13 @@ class Stages:
         """All that may be a block if `members` are stages, and those of them that may not be."""
         nodes: list[Node] = []
         unsure: set[Node] = set()
-        stacks = list(filter(self._stacks.at, members))
+        stack = next(filter(self._stacks.at, members), None)
         for member in members:
             if (found := held.get(member)) is None:
                 if not self.is_single(member):
                     nodes.append(member)
-                    is_like_a_stack = any(self._are_alike(member, stack) for stack in stacks[:1])
-                    unsure.update(() if is_like_a_stack else [member])
+                    if not (stack and self._is_layer_of(member, stack)):
+                        unsure.add(member)
                 continue
             inside = found.nodes
             if all(map(self.is_single, inside)):
@@ -236,20 +249,12 @@ class Stages:
             if is_named and (node.layers() or node in self._stacks.declared):
                 yield _Contents(node.own, (node,), is_plain)
             return
-        modules = dict.fromkeys(child for child in node.layers() if child.layers())
         taken: set[Node] = set()
-        for stem, family in node.families.items():
+        for stem in node.families:
             name = stem or (node.own if depth else "")
             # Further down, only a name shows that they are the member's blocks.
             is_near = depth == 0 or (depth == 1 and not stem)
-            if (
-                stage_of(stem)
-                or _PART_NAME.search(stem)
-                or not (is_near or BLOCK_NAME.search(name))
-            ):
-                continue
-            members = [node.bare_member(stem), *itertools.chain(*family.values())]
-            if found := tuple(n for n in members if n is not None and n in modules):
+            if (is_near or BLOCK_NAME.search(name)) and (found := _modules(node, stem)):
                 taken.update(found)
                 yield _Contents(name, found, is_plain)
         for child in node.layers():
@@ -282,10 +287,28 @@ class Stages:
         names, others = self._shapes(first).keys(), self._shapes(second).keys()
         return 2 * len(names & others) > min(len(names), len(others))
 
+    def _is_layer_of(self, node: Node, stack: Node) -> bool:
+        """Whether it looks like one of the stack's layers, stored by itself."""
+        shapes, stacked = self._shapes(node), self._shapes(stack)
+        ranks = (len(stacked[path]) - len(shapes[path]) for path in shapes.keys() & stacked.keys())
+        return self._are_alike(node, stack) and all(extra == 1 for extra in ranks)
+
     def _read_shapes(self, node: Node) -> dict[Path, tuple[int, ...]]:
         """Of its parameters, by their paths below any wrappers."""
         depth = len(shared_chain(node)[-1].path)
         return {n.path[depth:]: self._view.leaf(n).shape for n in self._view.parameters(node)}
+
+
+def _modules(parent: Node, stem: str) -> tuple[Node, ...]:
+    """The members of a family that are made of layers, if they could be blocks."""
+    if stage_of(stem) or _PART_NAME.search(stem):
+        return ()
+    members = [parent.bare_member(stem), *itertools.chain(*parent.families[stem].values())]
+    layers = [node for node in members if node and node.arrays and not node.is_collection]
+    layers = list(itertools.dropwhile(lambda node: not node.layers(), layers))
+    modules = tuple(node for node in layers if node.layers())
+    # A module with a layer after it each time, such as its norm, is only a part of a block.
+    return () if 1 < len(modules) <= len(layers) / 2 else modules
 
 
 def _may_name_blocks(name: str) -> bool:

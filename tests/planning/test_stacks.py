@@ -43,7 +43,9 @@ def offered(params, spec):
     """The lines that the refusal of `spec` offers, each with what it then trains."""
     with pytest.raises(SelectorError) as error:
         unifreeze.plan(params, spec)
-    lines = re.findall(r"'((?:stacked|@blocks =) [^']*)'", str(error.value))
+    lines = re.findall(
+        r"((?:stacked [^'\n]* axis -?\d|@blocks = [^'#\n]*[^'#\s]))", str(error.value)
+    )
     return {line: slices(params, f"{line}; {spec}") for line in lines}
 
 
@@ -83,7 +85,7 @@ def test_blocks_that_are_an_ensemble_beside_a_shared_layer_are_not_stages():
     params = with_ends({f"Block_{i}": stack(block(), 5) for i in range(3)})
     fixes = offered(params, "train @blocks[-1]")
     assert under(fixes["@blocks = Block[:]"], "Block_2")
-    assert set(fixes["stacked Block_0, Block_1, Block_2 axis 0"].values()) == {"[4]"}
+    assert set(fixes["@blocks = Block_*"].values()) == {"[4]"}
 
 
 @pytest.mark.parametrize("name", ["q", "VmapCritic_0"])
@@ -193,7 +195,7 @@ def test_nnx_names_the_axis_of_a_scan():
 def test_a_scanned_cycle_is_refused(axis, holder):
     cycle = {f"layers_{i}": stack(block(), 3, axis) for i in range(2)}
     params = with_ends({holder: cycle} if holder else cycle)
-    with pytest.raises(SelectorError, match="in doubt") as error:
+    with pytest.raises(SelectorError, match=r"in doubt|counted in 2 ways") as error:
         unifreeze.plan(params, "train @blocks[-1:]")
     if holder or not axis:
         [last] = re.findall(r"the last is '([^']*)'", str(error.value))

@@ -3,7 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from unifreeze.planning import stack_errors
 from unifreeze.planning.cursor import BlockPosition, Cursor, Refusal
+from unifreeze.planning.roles import uncertain_count
 from unifreeze.planning.select import Matcher
 from unifreeze.regions.intervals import Layer
 from unifreeze.spec.syntax import Role, Selector
@@ -44,10 +46,14 @@ def _blocks(matcher: Matcher, selected: set[Node]) -> Iterator[tuple[Node, Layer
     scope = common_prefix(node.lineage() for node in selected)[-1]
     runs = matcher.outline.runs.under(scope)
     runs = competing([run for run in runs if any(n in selected for n, *_ in run.leaves())])
-    if len(runs) != 1:
+    if len({(run.parent, run.stem) for run in runs}) != 1:
         problem = f"'decay' finds {'several runs of' if runs else 'no'} blocks in this rule"
         advice = "Select the blocks with brackets, as in 'train @blocks[:] decay 0.8'."
         raise Refusal(_BLOCKS, problem, advice)
-    if runs[0].doubt:
-        raise Refusal(_BLOCKS, "it is in doubt what the blocks are for 'decay'", runs[0].doubt)
+    if doubt := next((run.doubt for run in runs if run.doubt), None):
+        problem = "it is in doubt what the blocks are for 'decay'"
+        raise Refusal(_BLOCKS, problem, stack_errors.about_blocks(doubt))
+    if len(runs) > 1:
+        raise uncertain_count(runs, _BLOCKS)
+    matcher.inferences.add_run(runs[0])
     return runs[0].leaves()

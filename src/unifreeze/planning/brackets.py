@@ -3,11 +3,12 @@
 import functools
 from collections.abc import Hashable, Sequence
 
+from unifreeze.planning import stack_errors
 from unifreeze.planning.cursor import BlockPosition, Cursor, Refusal
 from unifreeze.planning.indexing import OutOfRange, axis_runs, pick
+from unifreeze.planning.inferences import Inferences
 from unifreeze.spec.syntax import Bound, Index, Slice, Step
 from unifreeze.text import abridged
-from unifreeze.view import stack_doubts
 from unifreeze.view.blocks import Block, stack_blocks
 from unifreeze.view.node import Node, holding_parameters
 from unifreeze.view.outline import Outline
@@ -86,11 +87,10 @@ class DefinedMembers(Members):
 
 
 class Brackets:
-    def __init__(self, outline: Outline) -> None:
+    def __init__(self, outline: Outline, inferences: Inferences) -> None:
         self._outline = outline
+        self._inferences = inferences
         self._view = outline.view
-        self.used: dict[Stack, None] = {}
-        """The stacks that brackets have counted."""
         self._family = functools.cache(self._read_family)
 
     def members(self, cursor: Cursor, step: Step) -> Members | None:
@@ -111,7 +111,7 @@ class Brackets:
         stacks, in_doubt = self._outline.stacks.of(node) if node.children else Stacking()
         if in_doubt and not any(reading.axis in taken for reading in in_doubt):
             problem = f"it is in doubt how '{node}' is stacked"
-            raise Refusal(step, problem, stack_doubts.about_axis(in_doubt))
+            raise Refusal(step, problem, stack_errors.about_axis(in_doubt))
         free = [stack for stack in stacks if stack.axis not in taken]
         stack = nearest(node, free)
         if stack is None:
@@ -122,12 +122,12 @@ class Brackets:
             outer = around[-1]
             if outer.evidence != "declared":
                 problem = f"it is in doubt whether '{node}' has a stack of its own"
-                raise Refusal(step, problem, stack_doubts.about_nesting(stack, outer))
+                raise Refusal(step, problem, stack_errors.about_nesting(stack, outer))
             stack = outer
         if stack.node.arrays > node.arrays and (promised := _promised(node, stack)):
             problem = f"'{node}' is named for several {promised}, but shows no axis for them"
-            raise Refusal(step, problem, stack_doubts.about_missing(node, stack))
-        self.used[stack] = None
+            raise Refusal(step, problem, stack_errors.about_missing(node, stack))
+        self._inferences.stacks[stack] = None
         return stack
 
     def apply(self, cursor: Cursor, index: Index) -> list[Cursor]:

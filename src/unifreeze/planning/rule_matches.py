@@ -51,6 +51,7 @@ class RuleMatches:
         self._entries = rules.entries
         self._definitions = rules.definitions
         self._errors = MatchErrors(Matcher(self.outline, rules.definitions))
+        self.inferences = self._errors.matcher.inferences
         for statement in rules.statements:
             if isinstance(statement, Definition):
                 self._errors.leaves(Selector((Role(statement.name, span=statement.span),)))

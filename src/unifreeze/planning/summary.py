@@ -3,6 +3,7 @@
 import html
 from typing import Any
 
+from unifreeze.planning.pins import pins
 from unifreeze.planning.plan import Plan, SpecLike, bind
 from unifreeze.planning.rows import Row, is_counted, other_rows, parameter_rows
 from unifreeze.text import printable, table
@@ -41,7 +42,7 @@ class Summary:
             self._saved_bytes += max(0, 4 * frozen - stored)
 
     def __str__(self) -> str:
-        return "\n".join([*table([_HEADER, *self._cells()], right=_SIZE), "", *self._totals()])
+        return "\n".join([*table([_HEADER, *self._cells()], right=_SIZE), "", *self._footer()])
 
     __repr__ = __str__
 
@@ -54,7 +55,7 @@ class Summary:
             )
 
         body = "".join(f"<tr>{line('td', cells)}</tr>" for cells in self._cells())
-        totals = html.escape("\n".join(self._totals()))
+        totals = html.escape("\n".join(self._footer()))
         head = f"<thead><tr>{line('th', _HEADER)}</tr></thead>"
         return f"<table>{head}<tbody>{body}</tbody></table><pre>{totals}</pre>"
 
@@ -67,6 +68,11 @@ class Summary:
             tuple(map(printable, (row.path, _group(row), row.kind, f"{row.size:,}", rule)))
             for row, rule in rows
         ]
+
+    def _footer(self) -> list[str]:
+        lines = [f"    {printable(line)}" for line in pins(self._plan)]
+        heading = ["", "Inferred from names and shapes alone. To pin it, add to the spec:"]
+        return [*self._totals(), *(heading if lines else ()), *lines]
 
     def _totals(self) -> list[str]:
         total = max(1, self.trainable + self.frozen)
@@ -100,6 +106,9 @@ def summary(params: Any, spec: SpecLike, *, backend: str | None = None) -> Summa
         <BLANKLINE>
         trainable   8   33.3%  32 B
         frozen     16   66.7%  64 B
+        <BLANKLINE>
+        Inferred from names and shapes alone. To pin it, add to the spec:
+            @head = head
 
     Args:
         params: The model, in any framework. Only its shapes are read.

@@ -1,52 +1,37 @@
-"""The other things that a stack may be, each with the line of a spec that says so."""
+"""Whether the axis of a stack counts its blocks, or an ensemble's members, or a cycle's turns."""
 
-from collections.abc import Sequence
+from typing import NamedTuple
 
 from unifreeze.view.node import Node
-from unifreeze.view.stacks import Stack
+from unifreeze.view.stack_names import counted_by_name, holds_model_end
+from unifreeze.view.stack_shapes import is_open_ended
+from unifreeze.view.stacks import Stack, Stacks
+from unifreeze.view.view import shared_chain
 
 
-def about_axis(readings: Sequence[Stack]) -> str:
-    """For a stack that could lie on any of several axes, or may be none."""
-    lines = [f"'{x.declaration}' if there are {x.length} on that axis" for x in readings]
-    return f"Add the line {', or '.join(lines)}."
+class Inside(NamedTuple):
+    """The main run that a stack holds."""
+
+    is_named: bool
+    """Whether its members are called blocks or layers."""
+    has_whole_blocks: bool
+    """Whether they could be whole blocks, and not only the parts of one."""
 
 
-def about_nesting(inner: Stack, outer: Stack) -> str:
-    """For what may be a stack within another."""
-    return (
-        f"To count the {outer.length} on axis {outer.axis}, add the line '{outer.declaration}'. "
-        f"To count the {inner.length} on axis {inner.axis}, add '{inner.declaration}'."
-    )
+def scope_of(node: Node, stack: Stack) -> Node:
+    """The module whose contents show what the stack that holds `node` counts."""
+    return node if stack.counts or counted_by_name(node) == "layers" else stack.node
 
 
-def about_missing(node: Node, outer: Stack) -> str:
-    """For a module that should be a stack by its name, and shows only the axis of `outer`."""
-    return (
-        f"If they have one, add the line 'stacked {node} axis N' with its number. To count the "
-        f"{outer.length} on axis {outer.axis}, add 'stacked {node} axis {outer.axis}'."
-    )
-
-
-def about_meaning(stack: Stack, inside: str | None, members: Sequence[Node]) -> str:
-    """For a stack whose axis need not count the blocks.
-
-    `inside` selects the run of blocks within it, if it has one, and `members` are those blocks if
-    they are listed.
-    """
-    as_blocks = f"If it counts the blocks themselves, add the line '{stack.declaration}'."
-    return f"{about_members(stack, inside, members)}\n{as_blocks}"
-
-
-def about_members(stack: Stack, inside: str | None, members: Sequence[Node]) -> str:
-    """For blocks that all have the axis of `stack`."""
-    lines = [f"Each array there has an axis {stack.axis} of length {stack.length}."]
-    fix = f"add the line '@blocks = {inside}'" if inside else "name the layers that you mean"
-    lines.append(f"If it counts the members of an ensemble, {fix}.")
-    if members:
-        declaration = f"stacked {', '.join(map(str, members))} axis {stack.axis}"
-        lines += [
-            f"If it counts the blocks of {len(members)} stages, add the line '{declaration}'.",
-            f"If it counts the turns of a cycle, name its layers: the last is '{members[-1]}[-1]'.",
-        ]
-    return "\n".join(lines)
+def may_count_otherwise(stacks: Stacks, scope: Node, stack: Stack, inside: Inside | None) -> bool:
+    """Whether there is a sign that the axis does not count the blocks of `scope`."""
+    is_named = bool(stack.counts) or counted_by_name(scope) == "layers"
+    is_everything = scope.arrays == stacks.view.root.arrays and stack.evidence != "boxes"
+    is_network = is_open_ended(stacks.arrays(scope, stacks.of(scope).stacks))
+    if is_named:
+        return inside is not None and (inside.has_whole_blocks or (is_everything and is_network))
+    is_network = is_network or holds_model_end(scope)
+    if inside is None:
+        return is_everything and is_network
+    is_mapped = any(node.own.lower().startswith("vmap") for node in shared_chain(scope))
+    return is_everything or is_network or is_mapped or inside.is_named or inside.has_whole_blocks

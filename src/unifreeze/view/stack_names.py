@@ -46,8 +46,9 @@ def names_experts(name: str) -> bool:
 
 
 def counted_by_box(axis_name: object) -> Counted | None:
-    names = (counted for counted, name in _AXES.items() if name.fullmatch(str(axis_name)))
-    return next(names, None)
+    return next(
+        (counted for counted, name in _AXES.items() if name.fullmatch(str(axis_name))), None
+    )
 
 
 def names_several_layers(node: Node) -> bool:

@@ -177,7 +177,7 @@ def _is_convolution(weight: Array) -> bool:
 
 def _channels(weight: Array) -> tuple[int, int] | None:
     """The widths that it takes and gives, unless it has further axes that are no window."""
-    shape = weight.shape
+    shape = list(weight.shape)
     if len(shape) == 3 and _is_in_experts(weight):
         shape = shape[1:]
     if len(shape) > 2 and not _is_convolution(weight):

@@ -93,12 +93,15 @@ def test_critics_are_not_the_blocks_of_a_critic(name):
     layers = {"Dense_0": dense(5, 8), "Dense_1": dense(8, 8), "Dense_2": dense(8, 1)}
     params = {"actor": layers, name: stack(layers, 2)}
     spec = f"train {name}.@blocks[-1]"
-    last = {f"{name}.Dense_2.weight": "", f"{name}.Dense_2.bias": ""}
-    if name == "q":
-        assert offered(params, spec)["@blocks = q.Dense[:]"] == last
-    else:
-        assert last in offered(params, spec).values()
+    found = offered(params, spec)["@blocks = q.Dense[:]"] if name == "q" else slices(params, spec)
+    assert found == {f"{name}.Dense_2.weight": "", f"{name}.Dense_2.bias": ""}
     assert set(slices(params, f"train {name}[1]").values()) == {"[1]"}
+
+
+def test_norms_go_with_their_layers_although_the_last_has_none():
+    params = {f"Dense_{i}": dense(4, 4) for i in range(3)}
+    params |= {f"LayerNorm_{i}": block()["norm"] for i in range(2)}
+    assert under(slices(params, "train @blocks[1:]"), "Dense_1", "LayerNorm_1", "Dense_2")
 
 
 def test_a_stack_that_is_named_an_ensemble_needs_no_line():
@@ -224,3 +227,34 @@ def test_blocks_within_one_layer_of_a_stack_are_those_of_the_listed_form():
     inner = {"mlp": {f"Dense_{i}": dense(4, 4) for i in range(2)}, "norm": {"scale": np.ones(4)}}
     found = slices(with_ends({"layers": stack(inner, 3)}), "train layers[2].mlp.@blocks[0]")
     assert found == {"layers.mlp.Dense_0.weight": "[2]", "layers.mlp.Dense_0.bias": "[2]"}
+
+
+def test_experts_beside_their_router_are_not_taken_for_layers():
+    mixture = {"gate": dense(4, 5), "wi_0": np.ones((5, 4, 8)), "wo": np.ones((5, 8, 4))}
+    params = with_ends({"layers": stack({"norm": block()["norm"], "ffn": mixture}, 3, axis=1)})
+    with pytest.raises(SelectorError, match=r"'layers.ffn.wi_0\[0\]'"):
+        unifreeze.plan(params, "train **.ffn[1]")
+    [found] = offered(params, "train **.ffn[1]").values()
+    assert set(found.values()) == {"[:, 1]"}
+    assert {"layers.ffn.wi_0", "layers.ffn.wo"} <= set(slices(params, "train @linear"))
+
+
+def test_a_stack_whose_boxes_show_in_its_paths():
+    inner = {f"ln_{i}": {"weight": [np.ones(4)], "bias": [np.ones(4)]} for i in (1, 2)}
+    inner |= {"mlp": {"weight": [np.ones((4, 4))], "bias": [np.ones(4)]}}
+    found = slices(with_ends({"blocks": {"stacked": stack(inner, 5)}}), "train @blocks[-1]")
+    assert list(found.values()) == ["[4]"] * 6
+
+
+def test_the_parts_of_a_hand_written_stack_are_not_its_blocks():
+    inner = {f"ffn_{i}": {"w1": np.ones((4, 8)), "gain": np.ones(4)} for i in (1, 2)}
+    fixes = offered(with_ends({"layers": stack(inner, 5)}), "train @blocks[-1]")
+    assert list(fixes["stacked layers axis 0"].values()) == ["[4]"] * 4
+
+
+def test_the_members_of_a_listed_ensemble_are_no_blocks():
+    critic = {"hidden_0": dense(5, 8), "hidden_1": dense(8, 8), "hidden_2": dense(8, 1)}
+    network = with_ends({"blocks": [block(), block()]})
+    for params in ({"MLP_0": critic, "MLP_1": critic}, {"nets": [network] * 3}):
+        with pytest.raises(SelectorError, match="several runs"):
+            unifreeze.plan(params, "train @blocks[-1]")

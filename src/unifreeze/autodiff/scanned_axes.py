@@ -1,7 +1,7 @@
 """Holds the axis on which layers were inferred to lie against the loops of a traced loss."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn, Var
@@ -9,6 +9,8 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 from unifreeze.autodiff import jaxprs
 from unifreeze.errors import SelectorError
 from unifreeze.planning.plan import Plan
+from unifreeze.view.stack_shapes import common_length
+from unifreeze.view.stacks import Stack
 
 Origin = tuple[int, tuple[int, ...]]
 """Which leaf a value is, and which of that leaf's axes it has, in its own order."""
@@ -19,36 +21,49 @@ _SAME_AXES = frozenset(
 )
 
 
-def check_layer_axes(jaxpr: Jaxpr, inputs: Mapping[Var, int], plan: Plan) -> None:
+def inferred_layers(plan: Plan) -> dict[int, Stack]:
+    """The leaves that the plan cuts into layers on an axis that the spec has not declared."""
+    return {
+        i: stack
+        for i, pieces in enumerate(plan.pieces)
+        if len(pieces) > 1
+        for stack in plan.outline.stacks.of(plan.view.node(i)).stacks
+        if stack.may_count_layers and stack.evidence != "declared"
+        if any(stack.axis % len(x.region.shape) in x.region.cut_axes for x in pieces)
+    }
+
+
+def check_layer_axes(plan: Plan, traced: Any, leaves: Sequence[int]) -> None:
     """Raise if the plan cuts an array into layers on one axis, and loops scan only others.
 
     Args:
-        jaxpr: The traced loss.
-        inputs: The leaf of the plan that each of its inputs is, where it is one.
         plan: What trains.
+        traced: The jaxpr of the loss, or of its derivative.
+        leaves: The leaf of the plan that each of its first inputs is.
     """
-    stacks = plan.outline.stacks
-    counted = {
-        i: stack
-        for i in inputs.values()
-        for stack in stacks.of(plan.view.node(i)).stacks
-        if stack.may_count_layers and stack.evidence != "declared"
-        if any(stack.axis % len(p.region.shape) in p.region.cut_axes for p in plan.pieces[i])
-    }
-    shapes = {i: plan.view.leaves[i].shape for i in counted}
+    stacks, (jaxpr, _) = inferred_layers(plan), jaxprs.opened(traced)
+    shapes = {i: plan.view.leaves[i].shape for i in stacks}
+    inputs = zip(jaxpr.invars, leaves, strict=False)
+    known = {var: (i, tuple(range(len(shapes[i])))) for var, i in inputs if i in stacks}
     scanned: dict[int, set[int]] = defaultdict(set)
-    known = {var: (i, tuple(range(len(shapes[i])))) for var, i in inputs.items() if i in counted}
     if known:
         _follow(jaxpr, known, scanned)
     for i, axes in scanned.items():
-        stack = counted[i]
+        stack = stacks[i]
         if stack.axis % len(shapes[i]) not in axes:
             raise SelectorError(
                 f"the layers of '{plan.view.path(i)}' {shapes[i]} were taken to lie on axis "
                 f"{stack.axis}, but the loss scans its axis {min(axes)}. Add the line "
-                f"'{stack._replace(axis=min(axes)).declaration}' if that loop runs the layers, or "
-                f"'{stack.declaration}' if it does not."
+                f"'{_redeclared(plan, stack, min(axes), len(shapes[i]))}' if that loop runs the "
+                f"layers, or '{stack.declaration}' if it does not."
             )
+
+
+def _redeclared(plan: Plan, stack: Stack, axis: int, rank: int) -> str:
+    """The last axis of one array may be the last of all, and have another number in each."""
+    arrays = plan.outline.stacks.arrays(stack.node, ())
+    is_last = axis == rank - 1 and common_length(arrays, axis) is None
+    return stack._replace(axis=-1 if is_last else axis).declaration
 
 
 def _follow(

@@ -14,6 +14,7 @@ from unifreeze.view.node import Node, holding_parameters
 from unifreeze.view.outline import Outline
 from unifreeze.view.paths import spelt
 from unifreeze.view.stack_names import counted_by_name, names_several_layers
+from unifreeze.view.stack_shapes import bare_experts
 from unifreeze.view.stacks import Stack, Stacking, nearest
 
 
@@ -127,8 +128,18 @@ class Brackets:
         if stack.node.arrays > node.arrays and (promised := _promised(node, stack)):
             problem = f"'{node}' is named for several {promised}, but shows no axis for them"
             raise Refusal(step, problem, stack_errors.about_missing(node, stack))
+        if stack.node.arrays > node.arrays and stack.counts != "experts":
+            self._refuse_bare_experts(node, stacks, stack, step)
         self._inferences.stacks[stack] = None
         return stack
+
+    def _refuse_bare_experts(
+        self, node: Node, stacks: Sequence[Stack], around: Stack, step: Step
+    ) -> None:
+        """Beside their router they are no stack, but the brackets could well be meant for them."""
+        if experts := bare_experts(node, self._outline.stacks.arrays(node, stacks)):
+            problem = f"it is in doubt whether the brackets after '{node}' count experts or layers"
+            raise Refusal(step, problem, stack_errors.about_bare_experts(node, experts, around))
 
     def apply(self, cursor: Cursor, index: Index) -> list[Cursor]:
         node = cursor.node

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from unifreeze.planning.spelling import definition
 from unifreeze.view.blocks import StackDoubt
 from unifreeze.view.node import Node
+from unifreeze.view.stack_shapes import Array
 from unifreeze.view.stacks import Stack
 
 
@@ -27,6 +28,15 @@ def about_missing(node: Node, outer: Stack) -> str:
     return (
         f"If they have one, add the line 'stacked {node} axis N' with its number. To count the "
         f"{outer.length} on axis {outer.axis}, add 'stacked {node} axis {outer.axis}'."
+    )
+
+
+def about_bare_experts(node: Node, experts: Sequence[Array], outer: Stack) -> str:
+    """For a module that holds the arrays of its experts beside their router."""
+    first = ":, " * experts[0].axes[0]
+    return (
+        f"For an expert, slice its arrays, as in '{experts[0].node}[{first}0]'. To count the "
+        f"{outer.length} on axis {outer.axis}, add the line 'stacked {node} axis {outer.axis}'."
     )
 
 

@@ -1,6 +1,7 @@
 """Runs of repeated blocks, and which of them is the main one."""
 
 import functools
+import itertools
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -10,7 +11,8 @@ from unifreeze.view.kinds import Kinds
 from unifreeze.view.node import Node, stage_of
 from unifreeze.view.paths import spelt
 from unifreeze.view.stack_doubts import Inside, may_count_otherwise, scope_of
-from unifreeze.view.stack_names import names_experts
+from unifreeze.view.stack_names import holds_whole_networks, names_experts
+from unifreeze.view.stack_shapes import is_open_ended
 from unifreeze.view.stacks import Stack, Stacks
 from unifreeze.view.stages import BLOCK_NAME, Stages, names_blocks
 from unifreeze.view.view import shared_chain
@@ -189,11 +191,21 @@ class RunFinder:
         if len(composite) > 1 or len(members) == 1:
             # In a sequence of stem, blocks and head, the single layers are no blocks.
             members = composite
-        if not members:
+        if not members or (
+            members is composite and self._are_networks(stem or parent.own, members)
+        ):
             return None
         groups = [[n] for n in members] if members is composite else self._beside_norms(members)
         blocks = tuple(Block(tuple(group)) for group in groups)
         return Run(parent, stem, blocks, sum(n.size for n in members), members is composite)
+
+    def _are_networks(self, name: str, members: list[Node]) -> bool:
+        """Whether they are copies of one whole network, which run side by side as an ensemble."""
+        if len(members) < 2 or BLOCK_NAME.search(name) or len({x.size for x in members}) > 1:
+            return False
+        first = members[0]
+        arrays = self._stacks.arrays(first, self._stacks.of(first).stacks)
+        return holds_whole_networks(first) or (is_open_ended(arrays) and bool(self.under(first)))
 
     def _beside_norms(self, layers: list[Node]) -> list[list[Node]]:
         """In a sequence of single layers, a norm goes with the layer that it is next to."""
@@ -226,8 +238,9 @@ class RunFinder:
             return []
         main = max(others, key=lambda run: run.size)
         for norm in norms:
-            if not main.composite and len(norm.blocks) == len(main.blocks):
-                pairs = zip(main.blocks, norm.blocks, strict=True)
+            # The last layer of a network often has no norm.
+            if not main.composite and len(main.blocks) - len(norm.blocks) in (0, 1):
+                pairs = itertools.zip_longest(main.blocks, norm.blocks, fillvalue=Block(()))
                 joined = main._replace(blocks=tuple(Block(a.nodes + b.nodes) for a, b in pairs))
                 others = [joined if run is main else run for run in others]
                 main = joined

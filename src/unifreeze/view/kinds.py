@@ -5,19 +5,22 @@ import re
 
 from unifreeze.view.leaf import BIAS_NAMES, WEIGHT_NAMES, Kind, LeafType
 from unifreeze.view.node import Node
-from unifreeze.view.stack_names import is_norm_name
+from unifreeze.view.stack_names import has_router, is_norm_name
 from unifreeze.view.stacks import Stacks
 
 _EMBEDDING = re.compile(r"emb|^(?:wte|wpe|shared)$|(?:^|_)tokens?$", re.IGNORECASE)
 _PROJECTION = re.compile(r"unemb|(?:^|_)(?:out|proj|projection|dense|linear)$", re.IGNORECASE)
 _CONV = re.compile(r"conv|(?:depth|point)wise", re.IGNORECASE)
 # Hand-written models put the layer's name on the array: `w1`, `wq`, `W_out`, `b1`, `b_out`.
-_LOOSE_WEIGHT = re.compile(r"w(?:_\w+|[0-9]+|[qkvio](?:_?[0-9]+)?)", re.IGNORECASE)
+_LOOSE_WEIGHT = re.compile(
+    r"w(?:_\w+|[0-9]+|[qkvio](?:_?[0-9]+)?)|linear|gate|router", re.IGNORECASE
+)
 _LOOSE_BIAS = re.compile(r"b(?:_\w+|[0-9]+|[qkvio])|bias_\w+|\w+_bias")
 _ACTIVATION = re.compile(r"relu|^act", re.IGNORECASE)
 _EXPERTS = re.compile(r"expert|moe", re.IGNORECASE)
 _SCALE = re.compile(r"scale|gamma|beta|zero", re.IGNORECASE)
 _NOT_TOKENS = re.compile(r"pos|wpe|type|segment|bias|patch|time", re.IGNORECASE)
+_LONGEST_WINDOW = 7
 
 
 class Kinds:
@@ -99,8 +102,7 @@ class Kinds:
         if is_norm_name(layer) and (bias is None or is_elementwise):
             return "norm"
         if rank == 2:
-            is_table = weight.own == "weight" and bias is None and _is_named_as_table(layer)
-            return "embedding" if is_table else "linear"
+            return self._of_matrix(layer, weight, has_bias=bias is not None)
         if _CONV.search(layer.own):
             return "conv"
         if is_elementwise and weight.own == "weight":
@@ -109,6 +111,15 @@ class Kinds:
         if "einsum" in layer.own.lower() or (bias is not None and self._has_heads(bias)):
             return "linear"
         return "linear" if rank == 3 and (bias is None or layer.own in ("out", "o")) else "conv"
+
+    def _of_matrix(self, layer: Node, weight: Node, *, has_bias: bool) -> Kind:
+        """For a layer whose weight has two axes."""
+        rows, columns = self._shape(weight)[-2:]
+        if _CONV.search(layer.own) and rows <= _LONGEST_WINDOW < columns and weight.own != "weight":
+            return "conv"  # A depthwise one, stored as (window, channels).
+        is_tall_table = weight.own == "w" and layer.own == "embedding" and rows > columns
+        is_table = is_tall_table or (weight.own == "weight" and _is_named_as_table(layer))
+        return "embedding" if is_table and not has_bias else "linear"
 
     def _is_norm(self, layer: Node, leaves: dict[str, Node], weight: Node | None) -> bool:
         """For a layer without a matrix."""
@@ -146,7 +157,10 @@ class Kinds:
         if _has_bias_name(node) or _SCALE.search(node.own) or _CONV.search(node.own):
             return False
         is_projection = _PROJECTION.search(node.own) or "einsum" in node.own
-        return bool(is_projection or any(_EXPERTS.search(n.own) for n in node.lineage()[-3:]))
+        is_routed = node.parent is not None and has_router(node.parent) and self._rank(node) > 2
+        return bool(
+            is_projection or is_routed or any(_EXPERTS.search(n.own) for n in node.lineage()[-3:])
+        )
 
     def _is_expert_bias(self, node: Node) -> bool:
         if len(self._shape(node)) < 2 or node.parent is None or not _has_bias_name(node):

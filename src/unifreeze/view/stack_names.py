@@ -14,7 +14,9 @@ NORM_LAYER = re.compile(r"norm|(?:^|_)(?:ln|bn|gn)(?:$|_|[0-9])", re.IGNORECASE)
 
 _MODULES: dict[Counted, re.Pattern[str]] = {
     "experts": re.compile(r"(?<!shared_)experts|^expert$|^vmap\w*expert", re.IGNORECASE),
-    "members": re.compile(r"ensemble|members$|critics$|replicas$|particles$", re.IGNORECASE),
+    "members": re.compile(
+        r"ensemble|(?:member|critic|replica|particle)s$|^vmap\w*critic", re.IGNORECASE
+    ),
     "layers": re.compile(r"scan|stack|^(?!vmap)\w*(?:block|layer|unit)s?$|^h$", re.IGNORECASE),
 }
 _AXES: dict[Counted, re.Pattern[str]] = {
@@ -43,6 +45,10 @@ def counted_by_name(node: Node) -> Counted | None:
 
 def names_experts(name: str) -> bool:
     return _counted_by_module(name) == "experts"
+
+
+def has_router(node: Node) -> bool:
+    return "gate" in node.children or "router" in node.children
 
 
 def counted_by_box(axis_name: object) -> Counted | None:

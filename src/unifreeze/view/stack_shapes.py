@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from unifreeze.view.leaf import Leaf
 from unifreeze.view.node import Node
-from unifreeze.view.stack_names import counted_by_name, is_norm_name
+from unifreeze.view.stack_names import counted_by_name, has_router, is_norm_name
 
 Shape = tuple[int, ...]
 
@@ -38,22 +38,27 @@ class Array(NamedTuple):
         return tuple(self.leaf.shape[axis] for axis in self.axes)
 
     @property
+    def layer(self) -> Node | None:
+        return _unwrapped(self.node).parent
+
+    @property
     def part(self) -> Literal["weight", "bias", "scale"] | None:
         """What it is to its layer."""
-        if self.node.name == "bias":
+        node = _unwrapped(self.node)
+        if node.name == "bias":
             return "bias"
-        if self.node.name != "weight" and not self.leaf.info.axes:
+        if node.name != "weight" and node is self.node and not self.leaf.info.axes:
             return None
         if self.leaf.kind is not None:
             return "scale" if self.leaf.kind == "norm" else "weight"
-        is_scale = self.node.own in ("scale", "gamma") or is_norm_name(self.node.parent)
+        is_scale = node.own in ("scale", "gamma") or is_norm_name(node.parent)
         return "scale" if is_scale else "weight"
 
     @property
     def least_rank(self) -> int:
         """The fewest axes that it can have in one layer. A mere `weight` may be a norm's."""
         if (part := self.part) == "weight":
-            may_scale = self.node.own == "weight" and self.leaf.kind is None
+            may_scale = _unwrapped(self.node).own == "weight" and self.leaf.kind is None
             return len(self.leaf.info.axes) or (1 if may_scale else 2)
         return 1 if part else 0
 
@@ -92,8 +97,8 @@ def support(layer: Sequence[Array], *, is_named: bool, is_expected: bool) -> Sup
     # A mere `weight` that is left with one axis is a norm's, or else there is no stack.
     short = [weight for weight in weights if len(weight.axes) < 2]
     if short:
-        biases = {(vector.node.parent, vector.shape) for vector in vectors}
-        are_norms = is_named or all((x.node.parent, x.shape) in biases for x in short)
+        biases = {(vector.layer, vector.shape) for vector in vectors}
+        are_norms = is_named or all((x.layer, x.shape) in biases for x in short)
         if len(short) == len(weights) or not (are_norms and vectors):
             return Support.NONE
     # A convolution's bias can be (channels, 1, 1), which has no spare axis.
@@ -103,7 +108,8 @@ def support(layer: Sequence[Array], *, is_named: bool, is_expected: bool) -> Sup
         return Support.STRONG
     if vectors:
         return Support.NONE
-    unnamed = [array for array in layer if array.part is None and _is_in_experts(array)]
+    is_expected = is_expected and all(array.axes for array in layer)
+    unnamed = [x for x in layer if x.part is None and (is_expected or _is_in_experts(x))]
     matrices = [_is_matrix(weight, any_rank=is_expected) for weight in weights]
     matrices += [True for array in unnamed if len(array.axes) > 1]
     is_enough = any(matrices) and (is_named or is_expected or all(matrices))
@@ -112,14 +118,20 @@ def support(layer: Sequence[Array], *, is_named: bool, is_expected: bool) -> Sup
 
 def may_be_heads(arrays: Sequence[Array]) -> bool:
     """Whether these may be queries, keys and values: (in, heads, size) with (heads, size)."""
-    weights = {array.node.parent: array for array in arrays if array.part == "weight"}
+    weights = {array.layer: array for array in arrays if array.part == "weight"}
     if len(weights) > 3 or any(array.part == "scale" or array.leaf.info.axes for array in arrays):
         return False
     return all(
-        (weight := weights.get(array.node.parent)) and weight.shape[1:] == array.shape
+        (weight := weights.get(array.layer)) and weight.shape[1:] == array.shape
         for array in arrays
         if array.part == "bias"
     )
+
+
+def bare_experts(node: Node, arrays: Sequence[Array]) -> list[Array]:
+    """The arrays in which `node` itself holds a matrix for each expert, beside their router."""
+    own = (x for x in arrays if x.layer is node and x.part is None and len(x.axes) > 2)
+    return list(own) if has_router(node) else []
 
 
 def loose_ends(layer: Sequence[Array], *, is_scanned: bool) -> int:
@@ -128,14 +140,14 @@ def loose_ends(layer: Sequence[Array], *, is_scanned: bool) -> int:
     Such a layer takes the width that it gives. So each matrix should take what one of them gives
     and give what one takes, and each bias and norm should have a length that belongs there.
     """
-    weights = {x.node.parent: x for x in layer if x.part == "weight" and len(x.axes) > 1}
+    weights = {x.layer: x for x in layer if x.part == "weight" and len(x.axes) > 1}
     taken, given = _widths(weights.values())
     count = 0
     for array in layer:
         length = math.prod(array.shape)
         if array.part == "scale":
             count += length not in taken & given
-        elif array.part == "bias" and (weight := weights.get(array.node.parent)):
+        elif array.part == "bias" and (weight := weights.get(array.layer)):
             count += not _gives(weight, length)
         elif array.part == "bias":
             count += length not in given
@@ -158,8 +170,17 @@ def is_open_ended(layer: Sequence[Array]) -> bool:
     return bool(inputs and outputs) and not any(2 * width in outputs for width in inputs)
 
 
+def _unwrapped(node: Node) -> Node:
+    """The leaf, or for one in a box that shows in its path, as in `weight.0`, that box."""
+    above = node
+    while (above := above.parent) is not None and above.arrays == 1 and node.name != "weight":
+        if above.own in ("weight", "kernel", "bias"):
+            return above
+    return node
+
+
 def _is_matrix(weight: Array, *, any_rank: bool) -> bool:
-    name = weight.node.parent.own if weight.node.parent else ""
+    name = weight.layer.own if weight.layer else ""
     if _is_convolution(weight) or _HAS_HEADS.fullmatch(name):
         return False
     return any_rank or len(weight.axes) == 2 or (len(weight.axes) == 3 and _is_in_experts(weight))
@@ -170,9 +191,9 @@ def _is_in_experts(array: Array) -> bool:
 
 
 def _is_convolution(weight: Array) -> bool:
-    if weight.leaf.kind is not None or weight.node.parent is None:
+    if weight.leaf.kind is not None or weight.layer is None:
         return weight.leaf.kind == "conv"
-    return bool(_CONV.search(weight.node.parent.own))
+    return bool(_CONV.search(weight.layer.own))
 
 
 def _channels(weight: Array) -> tuple[int, int] | None:

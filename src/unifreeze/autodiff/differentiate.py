@@ -17,6 +17,8 @@ from unifreeze.autodiff.values import Sliced, Value, array_of, value_of
 from unifreeze.regions.region import Region
 
 Loss = Callable[[list[Any]], tuple[Any, Any]]
+Check = Callable[[Any, Sequence[int]], None]
+"""Looks at a jaxpr, given the position among the arrays of each of its inputs. It may raise."""
 
 
 class Differentiated(NamedTuple):
@@ -29,7 +31,7 @@ class Differentiated(NamedTuple):
 
 
 def differentiate(
-    fn: Loss, arrays: Sequence[Any], regions: Sequence[Region | None]
+    fn: Loss, arrays: Sequence[Any], regions: Sequence[Region | None], check: Check | None = None
 ) -> Differentiated:
     """Differentiates `fn(arrays) -> (loss, aux)` in each array's region; `None` is frozen."""
     trained = {i: region for i, region in enumerate(regions) if region is not None}
@@ -57,9 +59,10 @@ def differentiate(
     if sliced and not jaxprs.is_staging():
         # Only here can the loss read values, and tracing it to find out would run it twice.
         dense = dict.fromkeys(sliced, "a call outside jit")
+        result = _by_linearising(of_arrays, wholes, trained, check) if check else None
     elif sliced:
         try:
-            result, dense = _rewritten(of_arrays, wholes, value_and_grad)
+            result, dense = _rewritten(of_arrays, wholes, value_and_grad, check)
         except (_UntraceableError, *jaxprs.NEEDS_VALUES) as error:
             # `jax.grad` accepts more than a jaxpr can hold. A real mistake is raised again below.
             reason = str(error) if isinstance(error, _UntraceableError) else _NEEDS_VALUES
@@ -77,10 +80,26 @@ class _UntraceableError(Exception):
     pass
 
 
+def _by_linearising(
+    of_arrays: Callable[..., Any], wholes: dict[int, Any], trained: dict[int, Region], check: Check
+) -> Any:
+    """`jax.value_and_grad` in its two steps, since the derivative has the loops of the loss."""
+    loss, derivative, aux = jax.linearize(of_arrays, wholes, has_aux=True)
+    one = jax.grad(lambda scalar: scalar)(loss)
+    check(jax.make_jaxpr(derivative)(wholes), list(wholes))
+    [gradients] = jax.linear_transpose(derivative, wholes)(one)
+    return (loss, aux), {i: region.take(gradients[i]) for i, region in trained.items()}
+
+
 def _rewritten(
-    of_arrays: Callable[..., Any], wholes: dict[int, Any], value_and_grad: Callable[..., Any]
+    of_arrays: Callable[..., Any],
+    wholes: dict[int, Any],
+    value_and_grad: Callable[..., Any],
+    check: Check | None,
 ) -> tuple[Any, dict[int, str]]:
     forward, shapes = jax.make_jaxpr(of_arrays, return_shape=True)(wholes)
+    if check:
+        check(forward, list(wholes))
     replay = Replay(RULES)
 
     def replayed(values: dict[int, Value]) -> Any:

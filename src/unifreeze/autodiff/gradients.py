@@ -12,6 +12,7 @@ import numpy as np
 from unifreeze.autodiff import frozen
 from unifreeze.autodiff.arrays import split_arrays
 from unifreeze.autodiff.differentiate import Differentiated, differentiate
+from unifreeze.autodiff.scanned_axes import check_layer_axes, inferred_layers
 from unifreeze.autodiff.writes import only_passed_along
 from unifreeze.backends import mutable
 from unifreeze.backends.flat import FlatModel, flatten, zero
@@ -179,8 +180,9 @@ def _differentiate(
         jnp.asarray(value) if pieces else value
         for value, pieces in zip(flat.values, plan.pieces, strict=True)
     ]
+    check = functools.partial(check_layer_axes, plan) if inferred_layers(plan) else None
     with frozen.differentiating(plan):
-        result = differentiate(of_leaves, values, plan.trained)
+        result = differentiate(of_leaves, values, plan.trained, check)
     aux, changes, replaced = result.aux
     unchanged = only_passed_along(replaced, lambda: of_leaves(values)[1][-1])
     return result._replace(aux=(aux, mutable.without(changes, unchanged)))

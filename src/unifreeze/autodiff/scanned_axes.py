@@ -9,7 +9,6 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 from unifreeze.autodiff import jaxprs
 from unifreeze.errors import SelectorError
 from unifreeze.planning.plan import Plan
-from unifreeze.view.stack_shapes import common_length
 from unifreeze.view.stacks import Stack
 
 Origin = tuple[int, tuple[int, ...]]
@@ -50,20 +49,18 @@ def check_layer_axes(plan: Plan, traced: Any, leaves: Sequence[int]) -> None:
         _follow(jaxpr, known, scanned)
     for i, axes in scanned.items():
         stack = stacks[i]
-        if stack.axis % len(shapes[i]) not in axes:
-            raise SelectorError(
-                f"the layers of '{plan.view.path(i)}' {shapes[i]} were taken to lie on axis "
-                f"{stack.axis}, but the loss scans its axis {min(axes)}. Add the line "
-                f"'{_redeclared(plan, stack, min(axes), len(shapes[i]))}' if that loop runs the "
-                f"layers, or '{stack.declaration}' if it does not."
-            )
-
-
-def _redeclared(plan: Plan, stack: Stack, axis: int, rank: int) -> str:
-    """The last axis of one array may be the last of all, and have another number in each."""
-    arrays = plan.outline.stacks.arrays(stack.node, ())
-    is_last = axis == rank - 1 and common_length(arrays, axis) is None
-    return stack._replace(axis=-1 if is_last else axis).declaration
+        if stack.axis % len(shapes[i]) in axes:
+            continue
+        # The last axis has another number in each array.
+        found = {j: min(scanned[j]) for j in scanned if stacks[j] == stack}
+        is_last = all(axis == len(shapes[j]) - 1 for j, axis in found.items())
+        real = stack._replace(axis=-1 if is_last and len(set(found.values())) > 1 else found[i])
+        raise SelectorError(
+            f"the layers of '{plan.view.path(i)}' {shapes[i]} were taken to lie on axis "
+            f"{stack.axis}, but the loss scans its axis {found[i]}. Add the line "
+            f"'{real.declaration}' if that loop runs the layers, or '{stack.declaration}' if it "
+            "does not."
+        )
 
 
 def _follow(

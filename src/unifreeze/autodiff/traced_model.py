@@ -9,6 +9,7 @@ from unifreeze.autodiff import frozen, unread
 from unifreeze.autodiff.arrays import WithoutArrays, split_arrays
 from unifreeze.autodiff.closures import trace_for_later
 from unifreeze.autodiff.digests import digest
+from unifreeze.autodiff.scanned_axes import check_layer_axes
 from unifreeze.autodiff.stored import ARRAYS, Signature, types_of
 from unifreeze.autodiff.trunk import Split, split
 from unifreeze.autodiff.writes import only_passed_along
@@ -68,4 +69,5 @@ class TracedModel:
         first_fresh = len(self.arrays) + len(batch.types)
         varying = [*trained, *range(first_fresh, first_fresh + len(fresh.types))]
         traced = trace_for_later(on_arrays, types, varying)
+        check_layer_axes(self._plan, traced, self._positions)
         return split(traced, types, self.regions, self._state, written), result_trees[0]

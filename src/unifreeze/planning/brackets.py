@@ -3,16 +3,18 @@
 import functools
 from collections.abc import Hashable, Sequence
 
+from unifreeze.planning import stack_errors
 from unifreeze.planning.cursor import BlockPosition, Cursor, Refusal
 from unifreeze.planning.indexing import OutOfRange, axis_runs, pick
+from unifreeze.planning.inferences import Inferences
 from unifreeze.spec.syntax import Bound, Index, Slice, Step
 from unifreeze.text import abridged
-from unifreeze.view import stack_doubts
 from unifreeze.view.blocks import Block, stack_blocks
 from unifreeze.view.node import Node, holding_parameters
 from unifreeze.view.outline import Outline
 from unifreeze.view.paths import spelt
 from unifreeze.view.stack_names import counted_by_name, names_several_layers
+from unifreeze.view.stack_shapes import bare_experts
 from unifreeze.view.stacks import Stack, Stacking, nearest
 
 
@@ -86,11 +88,10 @@ class DefinedMembers(Members):
 
 
 class Brackets:
-    def __init__(self, outline: Outline) -> None:
+    def __init__(self, outline: Outline, inferences: Inferences) -> None:
         self._outline = outline
+        self._inferences = inferences
         self._view = outline.view
-        self.used: dict[Stack, None] = {}
-        """The stacks that brackets have counted."""
         self._family = functools.cache(self._read_family)
 
     def members(self, cursor: Cursor, step: Step) -> Members | None:
@@ -111,7 +112,7 @@ class Brackets:
         stacks, in_doubt = self._outline.stacks.of(node) if node.children else Stacking()
         if in_doubt and not any(reading.axis in taken for reading in in_doubt):
             problem = f"it is in doubt how '{node}' is stacked"
-            raise Refusal(step, problem, stack_doubts.about_axis(in_doubt))
+            raise Refusal(step, problem, stack_errors.about_axis(in_doubt))
         free = [stack for stack in stacks if stack.axis not in taken]
         stack = nearest(node, free)
         if stack is None:
@@ -122,13 +123,23 @@ class Brackets:
             outer = around[-1]
             if outer.evidence != "declared":
                 problem = f"it is in doubt whether '{node}' has a stack of its own"
-                raise Refusal(step, problem, stack_doubts.about_nesting(stack, outer))
+                raise Refusal(step, problem, stack_errors.about_nesting(stack, outer))
             stack = outer
         if stack.node.arrays > node.arrays and (promised := _promised(node, stack)):
             problem = f"'{node}' is named for several {promised}, but shows no axis for them"
-            raise Refusal(step, problem, stack_doubts.about_missing(node, stack))
-        self.used[stack] = None
+            raise Refusal(step, problem, stack_errors.about_missing(node, stack))
+        if stack.node.arrays > node.arrays and stack.counts != "experts":
+            self._refuse_bare_experts(node, stacks, stack, step)
+        self._inferences.stacks[stack] = None
         return stack
+
+    def _refuse_bare_experts(
+        self, node: Node, stacks: Sequence[Stack], around: Stack, step: Step
+    ) -> None:
+        """Beside their router they are no stack, but the brackets could well be meant for them."""
+        if experts := bare_experts(node, self._outline.stacks.arrays(node, stacks)):
+            problem = f"it is in doubt whether the brackets after '{node}' count experts or layers"
+            raise Refusal(step, problem, stack_errors.about_bare_experts(node, experts, around))
 
     def apply(self, cursor: Cursor, index: Index) -> list[Cursor]:
         node = cursor.node

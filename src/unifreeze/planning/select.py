@@ -15,6 +15,7 @@ from unifreeze.planning.cursor import (
     outermost,
     unique,
 )
+from unifreeze.planning.inferences import Inferences
 from unifreeze.regions.intervals import cuts_in_rank
 from unifreeze.spec.selectors import MAX_DEPTH
 from unifreeze.spec.syntax import (
@@ -39,7 +40,8 @@ class Matcher:
     def __init__(self, outline: Outline, definitions: Mapping[str, Selection]) -> None:
         self.outline = outline
         self._view = outline.view
-        self._brackets = Brackets(outline)
+        self.inferences = Inferences()
+        self._brackets = Brackets(outline, self.inferences)
         self._definitions = definitions
         self._defined: dict[str, list[Cursor]] = {}
         self._defining: list[str] = []
@@ -194,7 +196,8 @@ class Matcher:
             if self.defines(role):
                 members = self._defined_members(cursor, role)
             else:
-                members = roles.blocks(self.outline, cursor, role)
+                run, members = roles.blocks(self.outline, cursor, role)
+                self.inferences.add_run(run)
             return members.every(cursor) if index is None else members.picked(cursor, index)
 
         return any_of(outermost(cursors), within)
@@ -204,9 +207,13 @@ class Matcher:
             defined = self._expand(self._definition(role), role)
             return [found for cursor in cursors for found in narrow(defined, cursor)]
         if role.name in roles.KINDS:
-            return [found for c in cursors for found in roles.of_kind(self.outline, c, role)]
+            found = [found for c in cursors for found in roles.of_kind(self.outline, c, role)]
+            self.inferences.kinds[role.name] |= dict.fromkeys(cursor.node for cursor in found)
+            return found
         if role.name == "head":
-            return any_of(cursors, lambda c: [c.to(roles.head(self.outline, c.node, role))])
+            found = any_of(cursors, lambda c: [*map(c.to, roles.heads(self.outline, c.node, role))])
+            self.inferences.heads |= dict.fromkeys(cursor.node for cursor in found)
+            return found
         known = sorted(f"@{name}" for name in {*roles.BUILT_IN, *self._definitions} - {role.name})
         advice = f"There are: {first_few(known, 30)}.{did_you_mean(str(role), known)}"
         raise Refusal(role, f"there is no role {role}", advice)

@@ -1,30 +1,40 @@
 """Runs of repeated blocks, and which of them is the main one."""
 
 import functools
+import itertools
 import re
-from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from unifreeze.regions.intervals import Layer
-from unifreeze.view import stack_doubts
 from unifreeze.view.kinds import Kinds
 from unifreeze.view.node import Node, stage_of
-from unifreeze.view.stack_names import counted_by_name, holds_model_end, names_experts
+from unifreeze.view.paths import spelt
+from unifreeze.view.stack_doubts import Inside, may_count_otherwise, scope_of
+from unifreeze.view.stack_names import holds_whole_networks, names_experts
 from unifreeze.view.stack_shapes import is_open_ended
-from unifreeze.view.stacks import Stack, Stacks, nearest
+from unifreeze.view.stacks import Stack, Stacks
+from unifreeze.view.stages import BLOCK_NAME, Stages, names_blocks
 from unifreeze.view.view import shared_chain
 
-_BLOCK_NAME = re.compile(r"block|layer|unit|resnet|^h$", re.IGNORECASE)
-_PART_NAME = re.compile(r"mlp|ff|att|expert|norm", re.IGNORECASE)
 _STACK_NAME = re.compile(r"scan|stack|vmap", re.IGNORECASE)
-_HEAD_NAME = re.compile(r"(?:\w+_)?(?:head|classifier)", re.IGNORECASE)
-_STAGE_NAME = re.compile(r"group|stage", re.IGNORECASE)
+_SIDE_NAME = re.compile(r"patch_emb\w*|stem|aux(?:iliary)?(?:_\w+)?", re.IGNORECASE)
+_HEAD_NAME = re.compile(r"(?:\w+_)?(?:head|classifier|logits)", re.IGNORECASE)
 
 
 class Block(NamedTuple):
     nodes: tuple[Node, ...]
     layer: Layer | None = None
+
+
+class StackDoubt(NamedTuple):
+    """Why the layers of a stack need not be the blocks."""
+
+    readings: tuple[Stack, ...]
+    is_about_axis: bool
+    """If not, there is one reading, and the question is what its axis counts."""
+    inside: "Run | None" = None
+    """The blocks, should the axis count an ensemble."""
 
 
 class Run(NamedTuple):
@@ -35,8 +45,13 @@ class Run(NamedTuple):
     size: int
     composite: bool
     """Whether its blocks are made of layers, and are not single layers themselves."""
-    doubt: str = ""
-    """If these need not be its blocks, what else may be, and how a spec says which."""
+    singles: bool = False
+    """Whether each block is only one layer with its norm, as in a stem."""
+    reading: str = ""
+    """If the run can be counted in several ways, what this one assumes. Each way is a `Run`."""
+    stacks: tuple[Stack, ...] = ()
+    """Those whose layers it counts."""
+    doubt: StackDoubt | None = None
 
     @property
     def name(self) -> str:
@@ -49,7 +64,7 @@ class Run(NamedTuple):
                 yield leaf, layer, position
 
     def __str__(self) -> str:
-        return ".".join(filter(None, (*self.parent.path, self.stem)))
+        return spelt((*self.parent.path, self.stem) if self.stem else self.parent.path)
 
 
 def stack_blocks(node: Node, stack: Stack) -> tuple[Block, ...]:
@@ -62,39 +77,56 @@ def competing(runs: list[Run]) -> list[Run]:
     """The runs that could be the main one, largest first."""
     if not runs:
         return []
-    runs = [run for run in runs if not _is_head(run)] or runs
+    runs = [run for run in runs if not (_is_head(run) or _is_aside(run))] or runs
     best = max(runs, key=lambda run: (run.composite, len(run.blocks) > 1, run.size))
 
     def is_rival(run: Run) -> bool:
-        if run is best:
+        if run is best or (run.reading and (run.parent, run.stem) == (best.parent, best.stem)):
             return True
         if len(run.blocks) == 1 < len(best.blocks):
             return False
-        return run.size * (20 if run.composite == best.composite else 2) >= best.size
+        is_lesser = run.composite != best.composite or _is_of_layers(run) > _is_of_layers(best)
+        return run.size * (2 if is_lesser else 20) >= best.size
 
     return sorted(filter(is_rival, runs), key=lambda run: -run.size)
 
 
-def _is_block_name(run: Run) -> bool:
-    return bool(_BLOCK_NAME.search(run.name)) and not _PART_NAME.search(run.name)
+def _is_of_layers(run: Run) -> bool:
+    """Whether its members are single layers, or are named as such."""
+    return run.singles or run.stem.lower() == "conv"
 
 
 def _is_head(run: Run) -> bool:
     """The layers of a classifier can outweigh all the convolutions before them."""
-    return not run.composite and any(_HEAD_NAME.fullmatch(n.own) for n in run.parent.lineage())
+    is_named = any(_HEAD_NAME.fullmatch(node.own) for node in run.parent.lineage())
+    return is_named and (run.singles or not run.composite)
+
+
+def _is_aside(run: Run) -> bool:
+    """Whether it is named as a stem or an auxiliary branch, or lies in one."""
+    return any(map(_SIDE_NAME.fullmatch, (*run.parent.path, run.stem)))
+
+
+def _may_hold_blocks(node: Node, stack: Stack) -> bool:
+    """Bare 3-D weights may as well be attention heads, experts or 1-D convolutions."""
+    return stack.evidence != "weak shapes" or any(
+        BLOCK_NAME.search(n.own) or _STACK_NAME.search(n.own)
+        for n in (*node.lineage(), *node.walk())
+    )
 
 
 class RunFinder:
     def __init__(self, stacks: Stacks, kinds: Kinds, ignored: frozenset[int] = frozenset()) -> None:
-        """The stacks on the `ignored` axes are not runs, so the search goes on inside them."""
-        self._ignored = ignored
-        self.without = functools.cache(
-            lambda *axes: RunFinder(stacks, kinds, ignored.union(axes)) if axes else self
-        )
+        """Stacks on the `ignored` axes are no runs, so the search goes on inside them."""
         self._stacks = stacks
         self._kinds = kinds
         self._view = stacks.view
+        self._stack = functools.cache(lambda node: stacks.of_layers(node, ignored))
+        self._stages = Stages(stacks.view, kinds, self._stack)
         self.under = functools.cache(self._search)
+        self.without = functools.cache(
+            lambda *axes: RunFinder(stacks, kinds, ignored.union(axes)) if axes else self
+        )
 
     def main(self, node: Node) -> list[Run]:
         """The runs under `node` that could be what `@blocks` means. Several mean doubt."""
@@ -103,74 +135,41 @@ class RunFinder:
     def _search(self, node: Node) -> list[Run]:
         """The outermost runs at or under `node`."""
         if stack := self._stack(node):
-            return [self._stacked(node, stack)] if self._stacks_layers(node, stack) else []
+            return [self._stacked(node, stack)] if _may_hold_blocks(node, stack) else []
         runs: list[Run] = []
         for stem in (stem for stem in node.families if not stage_of(stem)):
             run = self._family(node, stem)
             if run is not None and (len(run.blocks) > 1 or self._is_run_of_one(run)):
                 runs.append(run)
         taken = {member for run in runs for block in run.blocks for member in block.nodes}
-        runs = [self._across_stages(run) for run in self._with_norms(runs)]
+        runs = [found for run in self._with_norms(runs) for found in self._readings(run)]
         for child in node.layers():
             if child not in taken:
                 runs += self.under(child)
         return runs
 
-    def _stack(self, node: Node) -> Stack | None:
-        """The stack that may count the blocks of `node`. Of readings in doubt it is the first."""
-        stacks, in_doubt = self._stacks.of(node)
-        if self._ignored.isdisjoint(reading.axis for reading in in_doubt):
-            stacks += in_doubt[:1]
-        return nearest(
-            node, [x for x in stacks if x.may_count_layers and x.axis not in self._ignored]
-        )
-
-    def _stacks_layers(self, node: Node, stack: Stack) -> bool:
-        """Bare 3-D weights may as well be attention heads, experts or 1-D convolutions."""
-        return stack.evidence != "weak shapes" or any(
-            _BLOCK_NAME.search(n.own) or _STACK_NAME.search(n.own)
-            for n in (*node.lineage(), *node.walk())
-        )
-
     def _stacked(self, node: Node, stack: Stack) -> Run:
         composite = bool(node.layers()) or stack.evidence == "declared"
-        blocks = stack_blocks(node, stack)
-        return Run(node, "", blocks, node.size, composite, self._doubt_about(node, stack))
+        blocks, doubt = stack_blocks(node, stack), self._doubt(node, stack)
+        return Run(node, "", blocks, node.size, composite, stacks=(stack,), doubt=doubt)
 
-    def _doubt_about(self, node: Node, stack: Stack) -> str:
-        """Whether the axis may count something else: an ensemble's members, or a cycle's turns."""
-        stacks, in_doubt = self._stacks.of(node)
-        if stack in in_doubt:
-            return stack_doubts.about_axis(in_doubt)
+    def _doubt(self, node: Node, stack: Stack) -> StackDoubt | None:
+        if stack in (in_doubt := self._stacks.of(node).in_doubt):
+            return StackDoubt(in_doubt, is_about_axis=True)
         if stack.evidence == "declared":
-            return ""
-        is_named = stack.counts or counted_by_name(node) == "layers"
-        top = node if is_named else stack.node
-        runs = [run for run in self.without(stack.axis).main(top) if len(run.blocks) > 1]
-        inside = runs[0] if runs else None
-        is_everything = top.arrays == self._view.root.arrays and stack.evidence != "boxes"
-        is_network = is_open_ended(self._stacks.arrays(top, stacks))
-        if inside is None:
-            doubtful = not is_named and is_everything and (is_network or holds_model_end(top))
-        elif is_named:
-            doubtful = self._could_be_all_blocks(inside, top) or (is_everything and is_network)
-        else:
-            is_mapped = any(n.own.lower().startswith("vmap") for n in shared_chain(top))
-            doubtful = is_everything or is_mapped or is_network or holds_model_end(top)
-            doubtful = doubtful or _is_block_name(inside) or self._could_be_all_blocks(inside, top)
-        if not doubtful or inside is None:
-            return stack_doubts.about_meaning(stack, None, ()) if doubtful else ""
-        members = [block.nodes[0] for block in inside.blocks if block.layer is None]
-        return stack_doubts.about_meaning(stack, f"{inside}[:]", members)
+            return None
+        scope, within = scope_of(node, stack), self.without(stack.axis)
+        run = next((run for run in within.main(scope) if len(run.blocks) > 1), None)
+        inside = run and Inside(names_blocks(run.name), within._has_whole_blocks(run, scope))
+        if may_count_otherwise(self._stacks, scope, stack, inside):
+            return StackDoubt((stack,), is_about_axis=False, inside=run)
+        return None
 
-    def _could_be_all_blocks(self, run: Run, around: Node) -> bool:
-        """Whether a run inside a stack is made of whole blocks, and not of the parts of one."""
+    def _has_whole_blocks(self, run: Run, around: Node) -> bool:
         if run.blocks[0].layer is not None:
-            return _is_block_name(run)
-        if not run.composite or 2 * run.size <= around.size or _PART_NAME.search(run.name):
-            return False
-        is_large = not any(self._is_single(block.nodes[0]) for block in run.blocks)
-        return is_large and (_is_block_name(run) or self._are_blocks(run))
+            return names_blocks(run.name)
+        members = [block.nodes[0] for block in run.blocks]
+        return 2 * run.size > around.size and self._stages.could_be_blocks(run.name, members)
 
     def _family(self, parent: Node, stem: str) -> Run | None:
         if names_experts(stem or parent.own):
@@ -187,19 +186,26 @@ class RunFinder:
         composite = [node for node in members if node.layers()]
         if "block" not in (stem or parent.own).lower():
             # A convolution with its norm is a stem or a downsampling where larger members abound.
-            larger = [node for node in composite if not self._is_single(node)]
+            larger = [node for node in composite if not self._stages.is_single(node)]
             composite = larger if len(larger) >= max(2, len(composite) / 2) else composite
         if len(composite) > 1 or len(members) == 1:
             # In a sequence of stem, blocks and head, the single layers are no blocks.
             members = composite
-        if not members:
+        if not members or (
+            members is composite and self._are_networks(stem or parent.own, members)
+        ):
             return None
         groups = [[n] for n in members] if members is composite else self._beside_norms(members)
         blocks = tuple(Block(tuple(group)) for group in groups)
         return Run(parent, stem, blocks, sum(n.size for n in members), members is composite)
 
-    def _is_single(self, node: Node) -> bool:
-        return self._kinds.matrices(node) < 2 and self._stack(node) is None
+    def _are_networks(self, name: str, members: list[Node]) -> bool:
+        """Whether they are copies of one whole network, which run side by side as an ensemble."""
+        if len(members) < 2 or BLOCK_NAME.search(name) or len({x.size for x in members}) > 1:
+            return False
+        first = members[0]
+        arrays = self._stacks.arrays(first, self._stacks.of(first).stacks)
+        return holds_whole_networks(first) or (is_open_ended(arrays) and bool(self.under(first)))
 
     def _beside_norms(self, layers: list[Node]) -> list[list[Node]]:
         """In a sequence of single layers, a norm goes with the layer that it is next to."""
@@ -222,7 +228,7 @@ class RunFinder:
         """Whether the only member is a block, and not a wrapper around the real run."""
         inside = self.under(run.blocks[0].nodes[0])
         wraps = any(inner.composite and 2 * inner.size > run.size for inner in inside)
-        return bool(_BLOCK_NAME.search(run.name)) and not wraps
+        return bool(BLOCK_NAME.search(run.name)) and not wraps
 
     def _with_norms(self, runs: list[Run]) -> list[Run]:
         """`BatchNorm_i` goes with `Conv_i`, and is never a run of its own."""
@@ -232,8 +238,9 @@ class RunFinder:
             return []
         main = max(others, key=lambda run: run.size)
         for norm in norms:
-            if not main.composite and len(norm.blocks) == len(main.blocks):
-                pairs = zip(main.blocks, norm.blocks, strict=True)
+            # The last layer of a network often has no norm.
+            if not main.composite and len(main.blocks) - len(norm.blocks) in (0, 1):
+                pairs = itertools.zip_longest(main.blocks, norm.blocks, fillvalue=Block(()))
                 joined = main._replace(blocks=tuple(Block(a.nodes + b.nodes) for a, b in pairs))
                 others = [joined if run is main else run for run in others]
                 main = joined
@@ -245,71 +252,25 @@ class RunFinder:
     def _is_norm(self, layer: Node) -> bool:
         return all(self._kinds.of(leaf) == "norm" for leaf in self._view.parameters(layer))
 
-    def _across_stages(self, run: Run) -> Run:
-        """The blocks inside the members, if the members are stages."""
+    def _readings(self, run: Run) -> list[Run]:
+        """The run once for each plausible way to count its blocks."""
         if not run.composite:
-            return run
-        stages = [block.nodes[0] for block in run.blocks]
-        inner = [found for stage in stages if (found := self._stage_contents(stage))]
-        lengths = {len(found.blocks) for found in inner}
-        if len(inner) < len(stages) or lengths == {1}:
-            return run
-        named_blocks = "block" in run.name.lower() and not _STAGE_NAME.search(run.name)
-        listed = all(found.parent in stages and not found.stem for found in inner[:1])
-        if named_blocks and len(stages) > 1 and len(lengths) == 1 and not listed:
-            return run
-        size = sum(found.size for found in inner)
-        if 2 * size <= run.size:
-            return run
-        doubt = next((found.doubt for found in inner if found.doubt), "")
-        return run._replace(
-            blocks=tuple(b for found in inner for b in found.blocks),
-            size=size,
-            doubt=self._doubt_about_stages(run) or doubt,
-        )
-
-    def _doubt_about_stages(self, run: Run) -> str:
-        """Members that are stacks of one length may be an ensemble's blocks, or a cycle."""
-        members = [block.nodes[0] for block in run.blocks]
-        stacks = [stack for node in members if (stack := self._stack(node)) and not stack.counts]
-        if len(stacks) < len(members) or len({(x.axis, x.length) for x in stacks}) > 1:
-            return ""
-        if _STAGE_NAME.search(run.name) or len(members) < 2:
-            return ""
-        return stack_doubts.about_members(stacks[0], f"{run}[:]", members)
-
-    def _stage_contents(self, stage: Node) -> Run | None:
-        """The run of like blocks directly in `stage`, if there is one."""
-        found = []
-        for node in (stage, *stage.layers()):
-            if stack := self._stack(node):
-                found.append(self._stacked(node, stack))
-            else:
-                stems = node.families if node is stage else [s for s in node.families if not s]
-                found += filter(None, (self._family(node, stem) for stem in stems))
-        for run in sorted(found, key=lambda run: -run.size):
-            named = _is_block_name(run)
-            if (named or (run.parent is stage and not run.stem)) and self._are_blocks(run):
-                return run
-        return None
-
-    def _are_blocks(self, run: Run) -> bool:
-        """Whether the members have several layers each, and mostly the same ones."""
-        if not run.composite:
-            return False
-        if run.blocks[0].layer is not None:
-            return True
-        members = [block.nodes[0] for block in run.blocks]
-        if any(len(shared_chain(m)[-1].layers()) < 2 and self._is_single(m) for m in members):
-            return False
-        # A mere list of convolutions with their norms is the inside of one block.
-        called_blocks = run.stem or run.name.lower().endswith("blocks")
-        if not called_blocks and 2 * sum(map(self._is_single, members)) >= len(members):
-            return False
-        contents = [
-            frozenset(leaf.path[len(member.path) :] for leaf in self._view.parameters(member))
-            for member in members
-        ]
-        usual = Counter(contents).most_common(1)[0][0]
-        alike = sum(2 * len(usual & other) > min(len(usual), len(other)) for other in contents)
-        return 2 * alike > len(members)
+            return [run]
+        readings = self._stages.readings(run.name, [block.nodes[0] for block in run.blocks])
+        runs = []
+        for nodes, meaning, opens_stacks in readings:
+            stacks = {x: stack for x in nodes if opens_stacks and (stack := self._stack(x))}
+            blocks: list[Block] = []
+            for node in nodes:
+                blocks += stack_blocks(node, stacks[node]) if node in stacks else [Block((node,))]
+            runs.append(
+                run._replace(
+                    blocks=tuple(blocks),
+                    size=sum(node.size for node in nodes) if len(readings) == 1 else run.size,
+                    singles=all(map(self._stages.is_single, nodes)),
+                    reading=meaning if len(readings) > 1 else "",
+                    stacks=tuple(stacks.values()),
+                    doubt=next(filter(None, map(self._doubt, stacks, stacks.values())), None),
+                )
+            )
+        return runs

@@ -50,10 +50,14 @@ class Stack(NamedTuple):
         return self.counts in ("layers", None)
 
     @property
+    def holder(self) -> Node:
+        """The module by which a spec names it. The top of a model has no name."""
+        return self.node if self.node.parent else shared_chain(self.node)[-1]
+
+    @property
     def declaration(self) -> str:
         """The line of a spec that says the same."""
-        holder = self.node if self.node.parent else shared_chain(self.node)[-1]
-        return f"stacked {str(holder) or '**'} axis {self.axis}"
+        return f"stacked {str(self.holder) or '**'} axis {self.axis}"
 
 
 class Stacking(NamedTuple):
@@ -91,6 +95,17 @@ class Stacks:
         declared = (stack for stack in reversed(stacks) if stack.evidence == "declared")
         stack = next(declared, stacks[0] if stacks else None)
         return stack if stack and stack.axis >= 0 else None
+
+    def of_layers(self, node: Node, ignored: Collection[int]) -> Stack | None:
+        """The stack that may count the blocks of `node`, on none of the `ignored` axes.
+
+        Of readings that are in doubt it is the first.
+        """
+        stacks, in_doubt = self.of(node)
+        if not any(reading.axis in ignored for reading in in_doubt):
+            stacks += in_doubt[:1]
+        found = [x for x in stacks if x.may_count_layers and x.axis not in ignored]
+        return nearest(node, found) if found else None
 
     def depth(self, node: Node) -> int:
         """How many axes of the arrays under `node` belong to stacks."""
@@ -177,7 +192,7 @@ def _from_boxes(arrays: list[Array], node: Node, named: list[Node]) -> Stack | N
         return None  # The boxes speak for one part, and the rest may fit by chance.
     for axis in _possible_axes(arrays) if boxed else ():
         length = common_length(arrays, axis)
-        said = {counted_by_box(array.name_of(axis)) for array in boxed} if length else set()
+        said: set[Counted | None] = {counted_by_box(x.name_of(axis)) for x in boxed if length}
         if length and len(said) == 1 and (counts := said.pop()):
             holder = next((x for x in named if counted_by_name(x) == counts), node)
             return Stack(axis, length, holder, counts, "boxes")

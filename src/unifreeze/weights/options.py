@@ -260,7 +260,8 @@ def _is_stack_supported(question: Question, pair: tuple[Reading, Reading]) -> bo
         count, bias = len(reading.layers), layout.bias or ()
         leads = reading.layers[-1] == count - 1 and (not axes or 0 in axes)
         by_bias = count == 1 and len(bias) > 1 and reading.fits_bias(shape, bias)
-        has_spare = reading.is_typed or layout.typed or by_bias or count == layout.depth
+        by_type = layout.is_described or layout.category == "table" or layout.layer == "linear"
+        has_spare = by_type or by_bias or count == layout.depth
         shown.append((leads and has_spare) or (count == 1 and reading.layers[0] in axes))
         usual.append(shown[-1] or leads or is_unmoved)
     return any(shown) and all(usual)

@@ -337,3 +337,14 @@ def test_ties():
         transfer({"embed.weight": table, "unembed.weight": -table}, Tied())
     untied = {"embed": {"embedding": np.eye(3)}, "unembed": {"kernel": np.eye(3)}}
     np.testing.assert_array_equal(transfer(result, untied)[0]["unembed"]["kernel"], table.T)
+
+
+def test_refs_are_read_and_stay_refs(tmp_path):
+    source = {"fc": {"kernel": jax.new_ref(jnp.full((2, 3), 7.0))}}
+    target = {"fc": {"kernel": jax.new_ref(jnp.zeros((2, 3)))}}
+    unifreeze.save(tmp_path / "fc.safetensors", source, "train fc")
+    moved = unifreeze.transfer(source, target)[0]
+    for model in (moved, unifreeze.restore(tmp_path / "fc.safetensors", target)):
+        assert isinstance(model["fc"]["kernel"], jax.Ref)
+        np.testing.assert_array_equal(model["fc"]["kernel"][...], np.full((2, 3), 7.0))
+    assert not target["fc"]["kernel"][...].any()

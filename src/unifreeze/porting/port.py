@@ -93,6 +93,11 @@ def port(
         carried.warn_of_spare(own)
         return Spec.parse(plan.rules)
     carried.warn_of_spare(carried.pieces)
+    for i, leaf in enumerate(plan.view.leaves):
+        if not leaf.can_train and plan.trained[i] is not None:
+            warn(
+                f"the spec trains '{plan.view.path(i)}', which port takes for state and leaves out"
+            )
     drafts = [
         draft
         for draft in bridge.rule_by_rule(plan.rules)

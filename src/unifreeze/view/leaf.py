@@ -52,7 +52,8 @@ class EntryInfo(NamedTuple):
         transient: Whether it is state that belongs to a run and not to the model, such as a
             cache. `transfer` and `save` leave it out.
         momentum: For the running statistics at or under this entry, if they are `debiased`.
-        groups: For a convolution, into how many groups it splits its channels.
+        groups: For a convolution, into how many groups it splits its channels. With a `"flipped"`
+            window, `"in"` counts all channels and `"out"` those of one group.
     """
 
     axes: tuple[Axis, ...] = ()

@@ -83,6 +83,8 @@ def _cast(value: np.ndarray, dtype: np.dtype, part: ModelArray) -> np.ndarray:
 def _place(array: Any, like: Any) -> Any:
     if isinstance(like, ForeignArray):
         return like.like(array)
+    if isinstance(like, jax.Ref):
+        return jax.new_ref(_place(array, like[...]))
     if isinstance(like, np.ndarray):
         return array
     if isinstance(like, (np.generic, bool, int, float, complex)):

@@ -16,7 +16,7 @@ from unifreeze.backends.train_state import is_transient, open_train_state
 from unifreeze.errors import SpecError
 from unifreeze.view.leaf import Leaf, LeafType, Statistic, key_data
 from unifreeze.view.outline import Outline
-from unifreeze.view.paths import Path, dotted
+from unifreeze.view.paths import Path, spelt
 from unifreeze.view.view import View
 
 Purpose = Literal["parameter", "extra", "fixed", "state", "transient"]
@@ -49,7 +49,7 @@ class ModelArray(NamedTuple):
         return _layer_of(self.path, self.statistic)
 
     def __str__(self) -> str:
-        return dotted(self.path)
+        return spelt(self.path)
 
 
 @dataclass(frozen=True)
@@ -123,6 +123,7 @@ class Model:
 
     def _read(self, i: int) -> np.ndarray:
         value = self.values[i]
+        value = value[...] if isinstance(value, jax.Ref) else value
         if not self.has_value(i) or isinstance(value, Tracer):
             raise SpecError(f"'{self.parts[i]}' in the {self._what} is a shape without values")
         if isinstance(value, jax.Array):
@@ -143,6 +144,8 @@ def _part(view: View, i: int, layout: WeightLayout) -> ModelArray:
     if leaf.home and leaf.address[-1:] == own[-1:] and not own[-1].isdigit():
         # With its collection, unless the address is a mere position in a store of state.
         names.insert(0, leaf.address)
+    if leaf.type is LeafType.WRAPPED:
+        names.append((*own, "tree"))  # Files of earlier releases have the wrapper's field.
     if leaf.statistic:
         names += [(*place, leaf.statistic.common_name) for place in (layer, _common(view, layer))]
     return ModelArray(

@@ -295,3 +295,14 @@ def test_two_views_of_one_memory_get_the_warning_for_one_array():
         (np.broadcast_to(blank, (4, 4)), np.broadcast_to(blank, (4, 4))),
     ]:
         unifreeze.plan({"wte.weight": first, "head.weight": second}, "train head")
+
+
+@pytest.mark.parametrize(
+    "params",
+    [
+        {"data": np.ones((100, 8), "uint8"), "scale": np.ones(8), "loc": np.ones(8)},
+        {"causal": np.ones((8, 8), "uint8"), "scale": np.ones((1, 1))},
+    ],
+)
+def test_a_scale_beside_bytes_that_are_no_weights_trains(params):
+    assert unifreeze.mask(params, "train **")["scale"]

@@ -200,11 +200,17 @@ def test_a_scanned_cycle_is_refused(axis, holder):
     params = with_ends({holder: cycle} if holder else cycle)
     with pytest.raises(SelectorError, match=r"in doubt|counted in 2 ways") as error:
         unifreeze.plan(params, "train @blocks[-1:]")
-    if holder or not axis:
+    if holder:
+        line = "@blocks = layers[:].layers[:]"
+        assert line in str(error.value)
+        found = slices(params, f"{line}; train @blocks[-3:]")
+        spans = {path.split(".")[1]: x.replace(":, ", "") for path, x in found.items()}
+        assert spans == {"layers_0": "[2]", "layers_1": "[1:3]"}
+    elif not axis:
         [last] = re.findall(r"the last is '([^']*)'", str(error.value))
         found = slices(params, f"train {last}")
         assert all("layers_1" in path for path in found)
-        assert list(found.values()) == ["[:, 2]" if axis else "[2]"] * 5
+        assert list(found.values()) == ["[2]"] * 5
 
 
 def test_two_stacks_of_one_length_are_two_stacks():
@@ -258,3 +264,68 @@ def test_the_members_of_a_listed_ensemble_are_no_blocks():
     for params in ({"MLP_0": critic, "MLP_1": critic}, {"nets": [network] * 3}):
         with pytest.raises(SelectorError, match="several runs"):
             unifreeze.plan(params, "train @blocks[-1]")
+
+
+def test_a_stack_that_takes_one_width_and_gives_another_is_no_run_of_blocks():
+    critics = stack({"hidden": dense(8, 32), "out": dense(32, 1)}, 5)
+    for spec in ("train @blocks[-1]", "train ** decay 0.5"):
+        with pytest.raises(SelectorError, match="members of an ensemble"):
+            unifreeze.plan({"encoder": dense(3, 8), "critic": critics}, spec)
+
+
+def test_a_stack_beside_a_router_is_one_of_experts():
+    mixture = {"router": dense(4, 5), "ffn": stack(block(), 5)}
+    with pytest.raises(SelectorError, match="no run of repeated blocks"):
+        unifreeze.plan(with_ends({"moe": mixture}), "train @blocks[-1]")
+
+
+def test_the_convolutions_of_a_scanned_block_are_not_its_blocks():
+    inner = {f"Conv_{i}": {"kernel": np.ones((3, 3, 8, 8))} for i in range(2)}
+    fixes = offered(with_ends({"blocks": stack(inner, 6)}), "train @blocks[-1]")
+    assert list(fixes["stacked blocks axis 0"].values()) == ["[5]"] * 2
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        {
+            "embed": {"embedding": np.ones((50, 4))},
+            "output": dense(4, 50),
+            "value_head": dense(4, 1),
+        },
+        {"Dense_0": dense(7, 4)},
+    ],
+)
+def test_an_ensemble_has_no_head_where_one_member_has_none(model):
+    model = model | {f"Block_{i}": block() | {"fc": dense(4, 4)} for i in range(2)}
+    for params in (model, stack(model, 5)):
+        with pytest.raises(SelectorError, match="@head = "):
+            unifreeze.plan(params, "train @head")
+
+
+def test_an_ensemble_of_layers_with_norms_is_counted_as_one_member_is():
+    model = {f"Dense_{i}": dense(3 + i, 4 + i) for i in range(2)}
+    model |= {f"BatchNorm_{i}": {"scale": np.ones(4 + i)} for i in range(2)}
+    with pytest.raises(SelectorError, match="a key called 'ensemble'"):
+        unifreeze.plan(stack(model, 6), "train @blocks[-1]")
+    found = slices({"ensemble": stack(model, 6)}, "train @blocks[-1]")
+    assert set(found) == {f"ensemble.{path}" for path in slices(model, "train @blocks[-1]")}
+    found = slices(stack(model | {"head": dense(5, 1)}, 6), "train @blocks[-1]")
+    assert under(found, "Dense_1", "BatchNorm_1")
+
+
+def test_a_declared_stack_settles_what_the_axis_around_it_counts():
+    params = stack({"inp": dense(3, 4), "layers": stack(block(), 3), "out": dense(4, 2)}, 2)
+    found = slices(params, "stacked layers axis 1; train @blocks[-1]")
+    assert list(found.values()) == ["[:, 2]"] * 5
+
+
+def test_a_definition_counts_what_its_last_brackets_count():
+    spec = "@blocks = stages[:].blocks[:]; train @blocks[-1].norm"
+    listed = {"stages": [{"blocks": [block() for _ in range(count)]} for count in (2, 3)]}
+    assert slices(listed, spec) == {"stages.1.blocks.2.norm.weight": ""}
+    halves = {"stages": [{"blocks": stack(block(), count)} for count in (2, 3)]}
+    assert slices(halves, spec) == {"stages.1.blocks.norm.weight": "[2]"}
+    nested = with_ends({"stages": stack({"blocks": stack(block(), 3)}, 2)})
+    assert slices(nested, spec) == {"stages.blocks.norm.weight": "[1, 2]"}
+    assert spec.partition(";")[0] in offered(nested, "train @blocks[-1]")

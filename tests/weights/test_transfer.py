@@ -15,7 +15,7 @@ from flax.core import FrozenDict, freeze
 from flax.training.train_state import TrainState
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from unifreeze import SpecError, transfer
+from unifreeze import SpecError, restore, save, transfer
 from unifreeze.weights.file_array import FileArray
 
 KEY = jax.random.key(0)
@@ -342,9 +342,9 @@ def test_ties():
 def test_refs_are_read_and_stay_refs(tmp_path):
     source = {"fc": {"kernel": jax.new_ref(jnp.full((2, 3), 7.0))}}
     target = {"fc": {"kernel": jax.new_ref(jnp.zeros((2, 3)))}}
-    unifreeze.save(tmp_path / "fc.safetensors", source, "train fc")
-    moved = unifreeze.transfer(source, target)[0]
-    for model in (moved, unifreeze.restore(tmp_path / "fc.safetensors", target)):
+    save(tmp_path / "fc.safetensors", source, "train fc")
+    moved = transfer(source, target)[0]
+    for model in (moved, restore(tmp_path / "fc.safetensors", target)):
         assert isinstance(model["fc"]["kernel"], jax.Ref)
         np.testing.assert_array_equal(model["fc"]["kernel"][...], np.full((2, 3), 7.0))
     assert not target["fc"]["kernel"][...].any()

@@ -49,7 +49,8 @@ def check_layer_axes(plan: Plan, traced: Any, leaves: Sequence[int]) -> None:
         _follow(jaxpr, known, scanned)
     for i, axes in scanned.items():
         stack = stacks[i]
-        if stack.axis % len(shapes[i]) in axes:
+        nested = plan.outline.stacks.of(plan.view.node(i)).stacks
+        if any(x.may_count_layers and x.axis % len(shapes[i]) in axes for x in nested):
             continue
         # The last axis has another number in each array.
         found = {j: min(scanned[j]) for j in scanned if stacks[j] == stack}

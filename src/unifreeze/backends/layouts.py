@@ -162,7 +162,7 @@ def _category(node: Node, outline: Outline) -> Category:
         return "matrix"
     if kind == "norm":
         return "plain"
-    if kind == "embedding" and len(leaf.shape) == 2 + outline.stacks.depth(node):
+    if kind == "embedding" and len(outline.kinds.in_one_layer(node)) == 2:
         return "table"
     return "matrix" if node.own in WEIGHT_NAMES else "unknown"
 

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,6 +14,7 @@ from unifreeze.view.paths import Path, dotted
 
 _VALUES = WEIGHT_NAMES | {"weights", "qweight", "qkernel", "qvalue", "qdata", "quantized"}
 _NARROW_VALUES = frozenset({"q", "value", "values", "data", "codes", "blocks", "quantised"})
+_EVERYDAY = frozenset({"value", "values", "data"})
 _TABLES = frozenset({"mask", "index", "indices", "idx", "ids", "perm", "count", "counter", "shape"})
 _SCALES = frozenset({"scale", "scales", "scaler", "qscale", "absmax", "scb"})
 _ZEROS = frozenset({"zero", "zeros", "qzeros", "zp", "biases", "map", "shift"})
@@ -31,15 +32,20 @@ def mark_quantised(leaves: Sequence[Leaf]) -> tuple[Leaf, ...]:
     candidates = [i for i, leaf in enumerate(leaves) if _may_hold_weights(leaf)]
     if not candidates:
         return tuple(marked)
-    nearby: dict[Path, list[int]] = defaultdict(list)
+    nearby: dict[tuple[Path, frozenset[str]], list[int]] = defaultdict(list)
     for i, leaf in enumerate(leaves):
         for depth in (1, 2) if leaf.dtype is not None else ():
             if depth <= len(leaf.address):
-                nearby[leaf.address[:-depth]].append(i)
+                nearby[leaf.address[:-depth], _subject(leaf.address[-depth])].append(i)
+    sizes = Counter(leaf.address[:-1] for leaf in leaves if leaf.can_train)
     held: set[int] = set()
     for i in candidates:
-        others = {j: leaves[j] for j in nearby[leaves[i].address[:-1]] if j != i}
-        if found := _companions(leaves[i], others):
+        layer, subject = leaves[i].address[:-1], _subject(leaves[i].address[-1])
+        subjects = {subject, frozenset(), *(frozenset([word]) for word in subject)}
+        others = {j: leaves[j] for key in subjects for j in nearby[layer, key] if j != i}
+        # An everyday name such as `data` is a weight's only where nothing else stands beside it.
+        is_alone = sizes[layer] <= len(others) + leaves[i].can_train
+        if found := _companions(leaves[i], others, is_alone=is_alone):
             held.update((i, *found))
             packing = _packing([leaves[j] for j in found])
             marked[i] = leaves[i]._replace(quantised_weights=leaves[i].size * packing)
@@ -72,7 +78,7 @@ def _is_storage(dtype: Any) -> bool:
     return is_narrow_float or dtype == jax.dtypes.float0 or jnp.issubdtype(dtype, jnp.integer)
 
 
-def _companions(values: Leaf, others: dict[int, Leaf]) -> list[int]:
+def _companions(values: Leaf, others: dict[int, Leaf], *, is_alone: bool) -> list[int]:
     """Those of `others` that say what `values` stand for. There are none without a scale."""
     own = _words(values.address[-1])
     names = dict(_quantiser_names(values, others))
@@ -81,7 +87,9 @@ def _companions(values: Leaf, others: dict[int, Leaf]) -> list[int]:
         # Beside `w` and `w_scale`, a vector that is called just `scale` belongs to something else.
         spare = {i for i in scales if names[i] == {"scale"} and others[i].size > 1}
         return [i for i in names if i in by_name or i not in spare]
-    is_named = not own.isdisjoint(_VALUES | _NARROW_VALUES)
+    is_named = not own.isdisjoint(
+        _VALUES | _NARROW_VALUES - (frozenset() if is_alone else _EVERYDAY)
+    )
     if is_named and (len(values.shape) > 1 or "qvalue" in own):
         return list(names) if scales else []
     return list(names) if any(_tiles(others[i], values) for i in scales) else []
@@ -106,7 +114,7 @@ def _quantiser_names(values: Leaf, others: dict[int, Leaf]) -> Iterator[tuple[in
 
 def _tiles(scale: Leaf, values: Leaf) -> bool:
     """Whether `scale` has one number for each row, column or block of the matrix `values`."""
-    if not (len(scale.shape) == len(values.shape) > 1 and 0 < scale.size < values.size):
+    if not (len(scale.shape) == len(values.shape) > 1 and 1 < scale.size < values.size):
         return False
     return all(whole % part == 0 for part, whole in zip(scale.shape, values.shape, strict=True))
 
@@ -115,6 +123,12 @@ def _packing(companions: list[Leaf]) -> int:
     """How many weights share one integer. Zero points that are packed alike give it away."""
     sizes = {leaf.address[-1]: leaf.size for leaf in companions}
     return max(1, sizes.get("scales", 0) // sizes["qzeros"]) if sizes.get("qzeros") else 1
+
+
+def _subject(name: str) -> frozenset[str]:
+    """The words that say what a name is about: `w1` for both `w1` and `w1_scale_2`."""
+    words = _words(re.sub(r"(?<=scale)_[0-9]+$", "", name))
+    return words - _SCALES - _ZEROS - _QUALIFIERS - {"bias"}
 
 
 @functools.lru_cache(maxsize=1024)

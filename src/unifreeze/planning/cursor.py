@@ -30,6 +30,8 @@ class Cursor(NamedTuple):
     """Whether this leaf stands for its layer, so that a next step picks among the leaves."""
     void: bool = False
     """An empty slice goes on with void cursors, so a typo after it is still found."""
+    inner_places: tuple[BlockPosition, ...] = ()
+    """The positions that later brackets have picked, within `place`."""
 
     @property
     def family(self) -> Family:
@@ -42,14 +44,17 @@ class Cursor(NamedTuple):
 
     def to(self, node: Node, *, naming: bool = False) -> "Cursor":
         named = self.named or (naming and node.is_collection)
-        return Cursor(node, self.cuts, self.place, None, named, False, self.void)
+        return Cursor(node, self.cuts, self.place, None, named, False, self.void, self.inner_places)
 
     def into(
         self, block: Block, place: BlockPosition | None, *, void: bool = False
     ) -> "list[Cursor]":
         cuts = tuple(dict.fromkeys(self.cuts + block.layer.cuts)) if block.layer else self.cuts
+        inner = (*self.inner_places, place) if self.place and place else self.inner_places
         return [
-            Cursor(node, cuts, self.place or place, None, self.named, False, self.void or void)
+            Cursor(
+                node, cuts, self.place or place, None, self.named, False, self.void or void, inner
+            )
             for node in block.nodes
         ]
 

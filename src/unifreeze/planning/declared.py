@@ -29,7 +29,9 @@ def declared_outline(view: View, rules: Rules) -> Outline:
                 declared[node] = Stack(axis, length[0], node, counts, "declared")
                 continue
             shapes = [f"'{n}' is {view.leaf(n).shape}" for n in list(examples.values())[:3]]
-            problem = f"the parameters of '{node}' have no common length on axis {axis}"
+            problem = (
+                f"the parameters of '{str(node) or '**'}' have no common length on axis {axis}"
+            )
             errors.add(problem, selector.span, f"{', '.join(shapes) or 'It has none'}.")
     errors.raise_any()
     return Outline(view, declared)

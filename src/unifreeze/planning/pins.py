@@ -10,15 +10,17 @@ from unifreeze.planning.resolve import resolve, treatment
 from unifreeze.planning.rule_matches import RuleMatches
 from unifreeze.planning.spelling import definition
 from unifreeze.spec.rules import Rules, parse
-from unifreeze.view.node import Node, number
+from unifreeze.view.node import Node, stem_of
 from unifreeze.view.paths import spelt
 from unifreeze.view.view import View
+
+_LONGEST = 500
 
 
 def pins(plan: Plan) -> list[str]:
     """One line for each stack and role that the plan's rules use and that only names gave.
 
-    Each has been tried: with it the spec trains the same. Where no line can say the same, a
+    Each has been tried: with it the spec trains the same. Where no short line can say the same, a
     comment names the role.
     """
     view, rules = plan.view, plan.rules
@@ -39,8 +41,11 @@ def pins(plan: Plan) -> list[str]:
     for what, options in _candidates(view, matches.inferences):
         if what.removeprefix("@") in rules.definitions:
             continue  # Its author has built on the inferred role, and so has looked at it.
-        line = next((line for line in options if keeps_effect([*lines, line])), None)
-        lines.append(line or f"# {what}, which no single line can state")
+        line = next(
+            (line for line in options if len(line) <= _LONGEST and keeps_effect([*lines, line])),
+            None,
+        )
+        lines.append(line or f"# {what}, which no short line can state")
     return lines
 
 
@@ -70,7 +75,7 @@ def _candidates(view: View, inferred: Inferences) -> Iterator[tuple[str, list[st
 
 def _says(view: View, node: Node, kind: str) -> bool:
     """Whether the leaf's kind comes from its layer's type, or is the very name in its path."""
-    names = (node.name, *(_stem(layer) for layer in [node.parent] if layer))
+    names = (node.name, *(stem_of(layer.name).lower() for layer in [node.parent] if layer))
     return (view.leaf(node).kind is not None and kind != "bias") or kind in names
 
 
@@ -95,7 +100,3 @@ def _with_wild_numbers(node: Node) -> str:
     above = (spelt([x.name]) for x in node.lineage()[1:-1])
     wild = (name.rstrip("0123456789") + "*" if name[-1].isdigit() else name for name in above)
     return ".".join([*wild, spelt([node.name])])
-
-
-def _stem(node: Node) -> str:
-    return (number(node.name) or (node.name,))[0].lower()

@@ -266,7 +266,8 @@ class Matcher:
                 is_slice = found.cuts and not found.place
                 if found.node.leaf is not None and (found.by_kind or is_slice):
                     raise Refusal(role, f"{role} has no blocks to count", "It is made of arrays.")
-                blocks.setdefault(found.place or found.node, []).append(found)
+                key = (found.place, *found.inner_places) if found.place else found.node
+                blocks.setdefault(key, []).append(found)
         if not blocks:
             raise NoMatch(role, [scope.node])
         return DefinedMembers(str(role), role.name, list(blocks.values()))

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from unifreeze.spec.syntax import Name
 from unifreeze.view.blocks import Block, Run
-from unifreeze.view.node import Node, holding_parameters, number
+from unifreeze.view.node import Node, holding_parameters, number, stem_of
 
 
 def definition(run: Run) -> str:
@@ -28,11 +28,7 @@ def _holder(block: Block) -> tuple[Node, str | None]:
     node = block.nodes[0]
     if block.layer is not None or node.parent is None:
         return node, None
-    return node.parent, _stem(node.name)
-
-
-def _stem(name: str) -> str:
-    return (number(name) or (name, 0))[0]
+    return node.parent, stem_of(node.name)
 
 
 def _endings(holder: Node, stem: str | None, blocks: list[Block]) -> Iterator[str]:

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from unifreeze.planning.spelling import definition
-from unifreeze.view.blocks import StackDoubt
+from unifreeze.view.blocks import Run, StackDoubt
 from unifreeze.view.node import Node
+from unifreeze.view.paths import spelt
 from unifreeze.view.stack_shapes import Array
 from unifreeze.view.stacks import Stack
 
@@ -45,16 +46,34 @@ def about_blocks(doubt: StackDoubt) -> str:
     (stack, *rivals), inside = doubt.readings, doubt.inside
     if doubt.is_about_axis:
         return about_axis([stack, *rivals])
-    fix = f"add the line '{definition(inside)}'" if inside else "name the layers that you mean"
     lines = [
         f"Each array there has an axis {stack.axis} of length {stack.length}.",
-        f"If it counts the members of an ensemble, {fix}.",
+        f"If it counts the members of an ensemble, {_for_ensemble(inside)}.",
         f"If it counts the blocks themselves, add the line '{stack.declaration}'.",
     ]
-    if members := [x.nodes[0] for x in inside.blocks if x.layer is None] if inside else ():
+    if inside is None:
+        return "\n".join(lines)
+    lines.append(f"If it counts the turns of a cycle, {_for_cycle(stack, inside)}.")
+    if members := [block.nodes[0] for block in inside.blocks if block.layer is None]:
         stages = f"stacked {', '.join(map(str, members))} axis {stack.axis}"
-        lines += [
-            f"If it counts the turns of a cycle, name its layers: the last is '{members[-1]}[-1]'.",
-            f"If it counts the blocks of {len(members)} stages, add the line '{stages}'.",
-        ]
+        lines.append(f"If it counts the blocks of {len(members)} stages, add the line '{stages}'.")
     return "\n".join(lines)
+
+
+def _for_ensemble(inside: Run | None) -> str:
+    if inside is None:
+        return "name the layers that you mean"
+    if any(block.layer is None and block.nodes[1:] for block in inside.blocks):
+        # No definition can make one block of a layer and the norm beside it.
+        return "keep the model under a key called 'ensemble', or name the layers that you mean"
+    return f"add the line '{definition(inside)}'"
+
+
+def _for_cycle(stack: Stack, inside: Run) -> str:
+    """The first brackets count the turns, and the second the layers of one turn."""
+    around, name = (
+        (inside.parent, inside.stem) if inside.stem else (inside.parent.parent, inside.name)
+    )
+    if around is None or around.parent is None or around.arrays > stack.node.arrays:
+        return f"name its layers: the last is '{inside.blocks[-1].nodes[0]}[-1]'"
+    return f"add the line '@blocks = {around}[:].{spelt([name])}[:]'"

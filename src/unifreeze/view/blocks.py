@@ -11,7 +11,7 @@ from unifreeze.view.kinds import Kinds
 from unifreeze.view.node import Node, stage_of
 from unifreeze.view.paths import spelt
 from unifreeze.view.stack_doubts import Inside, may_count_otherwise, scope_of
-from unifreeze.view.stack_names import holds_whole_networks, names_experts
+from unifreeze.view.stack_names import counted_by_word, holds_whole_networks
 from unifreeze.view.stack_shapes import is_open_ended
 from unifreeze.view.stacks import Stack, Stacks
 from unifreeze.view.stages import BLOCK_NAME, Stages, names_blocks
@@ -160,7 +160,11 @@ class RunFinder:
             return None
         scope, within = scope_of(node, stack), self.without(stack.axis)
         run = next((run for run in within.main(scope) if len(run.blocks) > 1), None)
-        inside = run and Inside(names_blocks(run.name), within._has_whole_blocks(run, scope))
+        inside = run and Inside(
+            is_named=names_blocks(run.name),
+            is_at_top=run.parent in shared_chain(scope),
+            has_whole_blocks=within._has_whole_blocks(run, scope),
+        )
         if may_count_otherwise(self._stacks, scope, stack, inside):
             return StackDoubt((stack,), is_about_axis=False, inside=run)
         return None
@@ -172,7 +176,7 @@ class RunFinder:
         return 2 * run.size > around.size and self._stages.could_be_blocks(run.name, members)
 
     def _family(self, parent: Node, stem: str) -> Run | None:
-        if names_experts(stem or parent.own):
+        if counted_by_word(stem or parent.own) in ("experts", "members"):
             return None
         members = [
             node

@@ -41,7 +41,8 @@ class Heads(NamedTuple):
 class HeadFinder:
     def __init__(self, scope: Node, view: View, kinds: Kinds, runs: RunFinder) -> None:
         self._scope, self._view, self._kinds = scope, view, kinds
-        self._runs = runs.under(scope)
+        # Where a stack may be an ensemble, the head is sought as in one of its members.
+        self._runs = [_within_ensemble(run) for run in runs.under(scope)]
         self._main = competing(self._runs)
         self._blocks = {node for run in self._runs if run.composite for node in _members(run)}
         self._tops = {*shared_chain(scope), *(n for r in self._main for n in r.parent.lineage())}
@@ -144,8 +145,8 @@ class HeadFinder:
     def _gives_tokens(self, layer: Node) -> bool:
         """Whether it has an output for each row of a table of tokens."""
         tables = self._kinds.vocabularies
-        features = {self._view.leaf(table).shape[1] for table in tables}
-        shapes = (self._view.leaf(node).shape for node in self._weights(layer))
+        features = {self._kinds.in_one_layer(table)[1] for table in tables}
+        shapes = (self._kinds.in_one_layer(node) for node in self._weights(layer))
         return any(max(shape, default=0) in self._vocabularies - features for shape in shapes)
 
     def _weights(self, layer: Node) -> list[Node]:
@@ -155,7 +156,12 @@ class HeadFinder:
         """How many of its matrices have each length, fused attention projections aside."""
         matrices = (n for n in self._weights(layer) if self._kinds.matrices(n))
         plain = (n for n in matrices if not _FUSED.search(".".join(n.path[-2:])))
-        return Counter(width for n in plain for width in set(self._view.leaf(n).shape))
+        return Counter(width for n in plain for width in set(self._kinds.in_one_layer(n)))
+
+
+def _within_ensemble(run: Run) -> Run:
+    may_be_ensemble = run.doubt and run.doubt.readings[0].counts is None
+    return (run.doubt.inside or run) if run.doubt and may_be_ensemble else run
 
 
 def _members(run: Run) -> set[Node]:
@@ -168,13 +174,13 @@ def _members(run: Run) -> set[Node]:
 def _leads_into(layer: Node, runs: list[Run], view: View, kinds: Kinds) -> bool:
     """Whether `layer` gives the blocks' width and takes another, as an input projection does."""
     weight = layer.child("weight")
-    if weight is None or weight.leaf is None or len(shape := view.leaf(weight).shape) != 2:
+    if weight is None or weight.leaf is None or len(shape := kinds.in_one_layer(weight)) != 2:
         return False
     ends = (n for run in runs if run.composite for n in run.blocks[-1].nodes)
     inside = [leaf for node in ends for leaf in view.parameters(node)]
     if any(kinds.of(leaf) == "conv" for leaf in inside):
         return False  # The head may take their output flattened.
-    widths = {width for leaf in inside for width in view.leaf(leaf).shape[-2:]}
+    widths = {width for leaf in inside for width in kinds.in_one_layer(leaf)[-2:]}
     # A hand-written layer need not follow its framework, so then the weight's name says more.
     stored = view.leaf(weight)
     outputs_first = stored.order == "out_in" if stored.info.axes else weight.own == "weight"

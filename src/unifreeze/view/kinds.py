@@ -5,12 +5,11 @@ import re
 
 from unifreeze.view.leaf import BIAS_NAMES, WEIGHT_NAMES, Kind, LeafType
 from unifreeze.view.node import Node
-from unifreeze.view.stack_names import has_router, is_norm_name
+from unifreeze.view.stack_names import CONV_LAYER, has_router, is_norm_name
 from unifreeze.view.stacks import Stacks
 
 _EMBEDDING = re.compile(r"emb|^(?:wte|wpe|shared)$|(?:^|_)tokens?$", re.IGNORECASE)
 _PROJECTION = re.compile(r"unemb|(?:^|_)(?:out|proj|projection|dense|linear)$", re.IGNORECASE)
-_CONV = re.compile(r"conv|(?:depth|point)wise", re.IGNORECASE)
 # Hand-written models put the layer's name on the array: `w1`, `wq`, `W_out`, `b1`, `b_out`.
 _LOOSE_WEIGHT = re.compile(
     r"w(?:_\w+|[0-9]+|[qkvio](?:_?[0-9]+)?)|linear|gate|router", re.IGNORECASE
@@ -57,6 +56,13 @@ class Kinds:
         """How many of the parameters under `node` are more than a bias or a scale."""
         return self._matrices(node)
 
+    def in_one_layer(self, node: Node) -> tuple[int, ...]:
+        """The shape of the leaf without the axes of stacks."""
+        stacks, in_doubt = self._stacks.of(node)
+        shape = self._shape(node)
+        gone = {stack.axis % len(shape) for stack in (*stacks, *in_doubt[:1]) if shape}
+        return tuple(length for axis, length in enumerate(shape) if axis not in gone)
+
     def is_bias(self, node: Node) -> bool:
         if node.name == "bias":
             return self._view.leaf(node).type is not LeafType.SETTING
@@ -69,9 +75,9 @@ class Kinds:
     def vocabularies(self) -> dict[Node, int]:
         """The model's tables of tokens, with how many rows each has."""
         return {
-            node: self._shape(node)[0]
+            node: self.in_one_layer(node)[0]
             for node in self._view.parameters(self._view.root)
-            if len(self._shape(node)) == 2
+            if self._rank(node) == 2
             and not self.is_bias(node)
             and self.of(node) == "embedding"
             and not _NOT_TOKENS.search(".".join(node.path[-2:]))
@@ -103,7 +109,7 @@ class Kinds:
             return "norm"
         if rank == 2:
             return self._of_matrix(layer, weight, has_bias=bias is not None)
-        if _CONV.search(layer.own):
+        if CONV_LAYER.search(layer.own):
             return "conv"
         if is_elementwise and weight.own == "weight":
             return "norm"
@@ -114,8 +120,12 @@ class Kinds:
 
     def _of_matrix(self, layer: Node, weight: Node, *, has_bias: bool) -> Kind:
         """For a layer whose weight has two axes."""
-        rows, columns = self._shape(weight)[-2:]
-        if _CONV.search(layer.own) and rows <= _LONGEST_WINDOW < columns and weight.own != "weight":
+        rows, columns = self.in_one_layer(weight)
+        if (
+            CONV_LAYER.search(layer.own)
+            and rows <= _LONGEST_WINDOW < columns
+            and weight.own != "weight"
+        ):
             return "conv"  # A depthwise one, stored as (window, channels).
         is_tall_table = weight.own == "w" and layer.own == "embedding" and rows > columns
         is_table = is_tall_table or (weight.own == "weight" and _is_named_as_table(layer))
@@ -147,14 +157,20 @@ class Kinds:
         is_named = _PROJECTION.search(layer.own) or any(
             _EXPERTS.search(n.own) for n in layer.lineage()
         )
-        return is_lone and stacks[0].evidence == "weak shapes" and not is_named
+        is_weak = is_lone and stacks[0].evidence == "weak shapes" and not is_named
+        return is_weak and len(self._first_lengths) > 1
+
+    @functools.cached_property
+    def _first_lengths(self) -> set[tuple[int, ...]]:
+        """If all arrays of a model are equally long on their first axis, it may be an ensemble."""
+        return {self._shape(node)[:1] for node in self._view.parameters(self._view.root)}
 
     def _is_fused_experts(self, node: Node) -> bool:
         """Whether it holds one matrix for each expert, under whatever name."""
         shape = self._shape(node) if node.leaf is not None else ()
         if len(shape) < 3 or _long_axes(shape) < 2 or self._rank(node) < 2:
             return False
-        if _has_bias_name(node) or _SCALE.search(node.own) or _CONV.search(node.own):
+        if _has_bias_name(node) or _SCALE.search(node.own) or CONV_LAYER.search(node.own):
             return False
         is_projection = _PROJECTION.search(node.own) or "einsum" in node.own
         is_routed = node.parent is not None and has_router(node.parent) and self._rank(node) > 2
@@ -176,7 +192,9 @@ class Kinds:
     def _is_tied_bias(self, node: Node) -> bool:
         """Whether it is all that a file keeps of an output layer that is tied to a table."""
         is_alone = node.own == "bias" and node.parent is not None and node.parent.arrays == 1
-        return is_alone and len(shape := self._shape(node)) == 1 and shape[0] in self._table_rows
+        return (
+            is_alone and len(shape := self.in_one_layer(node)) == 1 and shape[0] in self._table_rows
+        )
 
     @functools.cached_property
     def _table_rows(self) -> set[int]:
@@ -197,7 +215,7 @@ class Kinds:
 
     def _rank(self, node: Node) -> int:
         """The rank within one layer."""
-        return len(self._shape(node)) - self._stacks.depth(node)
+        return len(self.in_one_layer(node))
 
 
 def _long_axes(shape: tuple[int, ...]) -> int:

@@ -99,6 +99,11 @@ def number(name: str) -> tuple[str, int] | None:
     return (stem[:-1] if len(stem) > 1 and stem[-1] in "_-" else stem), int(name[len(stem) :])
 
 
+def stem_of(name: str) -> str:
+    """`blocks` for `blocks_3`, and for `blocks`."""
+    return (number(name) or (name,))[0]
+
+
 def stage_of(stem: str) -> tuple[str, int] | None:
     """`("layer", 4)` for the family `layer4`, whose own name is numbered."""
     found = number(stem)

@@ -14,6 +14,8 @@ class Inside(NamedTuple):
 
     is_named: bool
     """Whether its members are called blocks or layers."""
+    is_at_top: bool
+    """Whether it lies directly in the stack, and not in one part of it such as an MLP."""
     has_whole_blocks: bool
     """Whether they could be whole blocks, and not only the parts of one."""
 
@@ -27,11 +29,13 @@ def may_count_otherwise(stacks: Stacks, scope: Node, stack: Stack, inside: Insid
     """Whether there is a sign that the axis does not count the blocks of `scope`."""
     is_named = bool(stack.counts) or counted_by_name(scope) == "layers"
     is_everything = scope.arrays == stacks.view.root.arrays and stack.evidence != "boxes"
-    is_network = is_open_ended(stacks.arrays(scope, stacks.of(scope).stacks))
+    arrays = stacks.arrays(scope, stacks.of(scope).stacks)
+    is_network = is_open_ended(arrays)
     if is_named:
         return inside is not None and (inside.has_whole_blocks or (is_everything and is_network))
     is_network = is_network or holds_model_end(scope)
     if inside is None:
-        return is_everything and is_network
+        return is_network and (is_everything or sum(x.part == "weight" for x in arrays) > 1)
     is_mapped = any(node.own.lower().startswith("vmap") for node in shared_chain(scope))
-    return is_everything or is_network or is_mapped or inside.is_named or inside.has_whole_blocks
+    may_be_members = is_network or is_mapped or (is_everything and inside.is_at_top)
+    return may_be_members or inside.is_named or inside.has_whole_blocks

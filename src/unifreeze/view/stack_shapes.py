@@ -8,11 +8,10 @@ from typing import Literal, NamedTuple
 
 from unifreeze.view.leaf import Leaf
 from unifreeze.view.node import Node
-from unifreeze.view.stack_names import counted_by_name, has_router, is_norm_name
+from unifreeze.view.stack_names import CONV_LAYER, counted_by_name, has_router, is_norm_name
 
 Shape = tuple[int, ...]
 
-_CONV = re.compile(r"conv", re.IGNORECASE)
 _HAS_HEADS = re.compile(r"query|key|value|q|k|v|qkv", re.IGNORECASE)
 
 
@@ -146,7 +145,7 @@ def loose_ends(layer: Sequence[Array], *, is_scanned: bool) -> int:
     for array in layer:
         length = math.prod(array.shape)
         if array.part == "scale":
-            count += length not in taken & given
+            count += length in array.shape and length not in taken & given
         elif array.part == "bias" and (weight := weights.get(array.layer)):
             count += not _gives(weight, length)
         elif array.part == "bias":
@@ -181,7 +180,12 @@ def _unwrapped(node: Node) -> Node:
 
 def _is_matrix(weight: Array, *, any_rank: bool) -> bool:
     name = weight.layer.own if weight.layer else ""
-    if _is_convolution(weight) or _HAS_HEADS.fullmatch(name):
+    if _is_convolution(weight):
+        # With five axes it is a 3-D convolution if its window is a cube.
+        stored = weight.leaf.shape
+        window = stored[-3:] if weight.leaf.order == "out_in" else stored[-5:-2]
+        return any_rank and len(weight.axes) >= 4 and len(set(window)) > 1
+    if _HAS_HEADS.fullmatch(name):
         return False
     return any_rank or len(weight.axes) == 2 or (len(weight.axes) == 3 and _is_in_experts(weight))
 
@@ -193,7 +197,7 @@ def _is_in_experts(array: Array) -> bool:
 def _is_convolution(weight: Array) -> bool:
     if weight.leaf.kind is not None or weight.layer is None:
         return weight.leaf.kind == "conv"
-    return bool(_CONV.search(weight.layer.own))
+    return bool(CONV_LAYER.search(weight.layer.own))
 
 
 def _channels(weight: Array) -> tuple[int, int] | None:

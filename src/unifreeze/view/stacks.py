@@ -15,6 +15,7 @@ from unifreeze.view.stack_names import (
     Counted,
     counted_by_box,
     counted_by_name,
+    holds_model_end,
     holds_whole_networks,
     names_several_layers,
 )
@@ -22,6 +23,7 @@ from unifreeze.view.stack_shapes import (
     Array,
     Support,
     common_length,
+    is_open_ended,
     loose_ends,
     may_be_heads,
     support,
@@ -79,10 +81,10 @@ class Stacks:
     def __init__(self, view: View, declared: Mapping[Node, Stack] | None = None) -> None:
         self.view = view
         self.declared = declared or {}
-        self._axes_below: dict[Node, set[int]] = {}
+        self._declared_below: dict[Node, list[Stack]] = {}
         for node, stack in self.declared.items():
             for above in node.lineage()[:-1]:
-                self._axes_below.setdefault(above, set()).add(stack.axis)
+                self._declared_below.setdefault(above, []).append(stack)
         self.of = functools.cache(self._find)
         self._spare_axes = functools.cache(self._count_spare_axes)
 
@@ -107,11 +109,6 @@ class Stacks:
         found = [x for x in stacks if x.may_count_layers and x.axis not in ignored]
         return nearest(node, found) if found else None
 
-    def depth(self, node: Node) -> int:
-        """How many axes of the arrays under `node` belong to stacks."""
-        stacks, in_doubt = self.of(node)
-        return len(stacks) + bool(in_doubt)
-
     def arrays(self, node: Node, stacks: Collection[Stack]) -> list[Array]:
         """The parameters under `node`, without the axes of `stacks`."""
         arrays = map(self._array, self.view.parameters(node))
@@ -133,22 +130,27 @@ class Stacks:
 
     def _find(self, node: Node) -> Stacking:
         above = self.of(node.parent) if node.parent else Stacking()
-        if declared := self.declared.get(node):
+        below = self._declared_below.get(node, ())
+        wrapped = (stack for stack in below if stack.node.arrays == node.arrays)
+        if declared := self.declared.get(node) or next(wrapped, None):
             others = tuple(stack for stack in above.stacks if stack.axis != declared.axis)
-            return self._with_inferred(node, (*others, declared))
+            return self._with_inferred(declared.node, (*others, declared))
         # The outermost of the modules that hold the same arrays has found all their stacks.
         is_wrapped = node.parent is not None and node.parent.arrays == node.arrays
         if above.in_doubt or is_wrapped or not node.children:
             return above
         if self._spare_axes(node) <= len(above.stacks):
             return above
-        if any(inner in self.declared for inner in shared_chain(node)):
-            return above
         found = self._with_inferred(node, above.stacks)
-        if declared_axes := self._axes_below.get(node):
-            own = found.stacks[len(above.stacks) :]
-            return Stacking((*above.stacks, *(x for x in own if x.axis not in declared_axes)))
-        return found
+        if not below:
+            return found
+        own = [
+            x for x in found.stacks[len(above.stacks) :] if x.axis not in {y.axis for y in below}
+        ]
+        if node.parent is None and any(stack.counts == "layers" for stack in below):
+            # The spec has said where the layers are, so an axis around them counts an ensemble.
+            own = [stack._replace(counts=stack.counts or "members") for stack in own]
+        return Stacking((*above.stacks, *own))
 
     def _with_inferred(self, node: Node, known: tuple[Stack, ...]) -> Stacking:
         """`known`, and the further stacks that hold all of `node`."""
@@ -163,7 +165,7 @@ class Stacks:
             if boxed := _from_boxes(arrays, node, named):
                 own.append(boxed)
                 continue
-            readings, is_sure = _from_shapes(arrays, node, named[0] if named else None)
+            readings, is_sure = _from_shapes(self.view, arrays, node, named[0] if named else None)
             if not readings:
                 break
             if is_sure and (named or not (own or node in self.declared)):
@@ -199,7 +201,9 @@ def _from_boxes(arrays: list[Array], node: Node, named: list[Node]) -> Stack | N
     return None
 
 
-def _from_shapes(arrays: list[Array], node: Node, named: Node | None) -> tuple[list[Stack], bool]:
+def _from_shapes(
+    view: View, arrays: list[Array], node: Node, named: Node | None
+) -> tuple[list[Stack], bool]:
     """The plausible readings of a stack that holds all `arrays`, and whether the first is sure."""
     counts = counted_by_name(named) if named else None
     inside = shared_chain(node)[-1]
@@ -220,8 +224,12 @@ def _from_shapes(arrays: list[Array], node: Node, named: Node | None) -> tuple[l
 
     first, *others = axes = _possible_axes(arrays)
     ordinary, rivals = reading(first), list(filter(None, map(reading, others)))
-    if ordinary and is_ensemble:
-        return [ordinary._replace(counts="members")], True
+    if ordinary and named is None:
+        is_network = node.parent is None and holds_model_end(node)
+        if is_ensemble or (is_network and is_open_ended([x.without(first) for x in arrays])):
+            return [ordinary._replace(counts="members")], True
+        if _is_routed(ordinary, view):
+            return [ordinary._replace(counts="experts")], True
     if not (ordinary or rivals) and named and names_several_layers(named):
         return [found for axis in axes if (found := reading(axis, is_expected=True))], False
     if rivals:
@@ -229,6 +237,13 @@ def _from_shapes(arrays: list[Array], node: Node, named: Node | None) -> tuple[l
     if ordinary:
         return [ordinary, *rivals], not rivals
     return rivals, len(rivals) == 1 and named is not None and rivals[0].evidence == "shapes"
+
+
+def _is_routed(stack: Stack, view: View) -> bool:
+    """Whether a router stands beside the stack, with an output for each of its members."""
+    router = stack.node.parent and stack.node.parent.children.get("router")
+    nodes = view.parameters(router) if router and router is not stack.node else ()
+    return any(stack.length in view.leaf(node).shape[-2:] for node in nodes)
 
 
 def _possible_axes(arrays: list[Array]) -> list[int]:
@@ -257,7 +272,7 @@ def _with_a_sign(
     for rival in rivals:
         signs = signs_against(arrays, rival.axis)
         has_other_cause = rival.evidence == "shapes" and may_be_heads(arrays)
-        if signs < to_beat and not (has_other_cause and (signs or rival.counts is None)):
+        if signs < to_beat and not (has_other_cause and signs):
             yield rival
 
 

@@ -27,6 +27,11 @@ def test_each_guess_gets_its_line_and_a_pinned_spec_none():
     assert pins(STACKED, [*lines, spec]) == []
     assert pins(STACKED, "train ** decay 0.5") == lines[:2]
     assert pins(STACKED, "train classifier, @bias") == []
+    assert pins({"layers": LAYER}, "train @blocks[-1]") == lines[:2]
+    assert pins(LAYER, "train @blocks[-1]") == [
+        "stacked ** axis 0",
+        "# @blocks, which no short line can state",
+    ]
     assert "@head = classifier" in unifreeze.summary(STACKED, spec)._repr_html_()
 
 

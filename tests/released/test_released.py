@@ -7,8 +7,10 @@ from pathlib import Path
 
 import chex
 import jax
+import optax
 import orbax.checkpoint as ocp
 import pytest
+from flax.serialization import from_bytes
 from released import cases
 from safetensors import safe_open
 
@@ -88,3 +90,17 @@ def test_format_1_is_read_and_written_as_it_was(framework, tmp_path):
     chex.assert_trees_all_equal(unifreeze.restore(file, base), model)
     unifreeze.save(tmp_path / "new", model, cases.DECODER_SPEC)
     assert safe_open(tmp_path / "new", "numpy").metadata() == safe_open(file, "numpy").metadata()
+
+
+def test_optimizer_state_without_the_parameters_that_were_taken_for_state():
+    """It was saved after one step with gradients of 1, in which only `gp.scale` trained."""
+    one, sgd = jax.numpy.ones(()), optax.sgd(0.1, momentum=0.9)
+    params = {"gp": {"mean": one, "var": one, "scale": one}, "running_cost": one}
+    then = {"gp": {"mean": None, "var": None, "scale": one}, "running_cost": None}
+    like = unifreeze.optimizer(then, "train **", sgd).init(then)
+    old = from_bytes(like, (FIXTURES / "0.1-guessed-state.msgpack").read_bytes())
+    tx = unifreeze.optimizer(params, "train **", sgd)
+    old_spec = "train ** except gp.{mean,var}, running_cost"
+    state, _ = unifreeze.carry_state(old, tx.init(params), params, old_spec, "train **")
+    expected = {"gp": {"mean": -0.1, "var": -0.1, "scale": -0.19}, "running_cost": -0.1}
+    chex.assert_trees_all_close(tx.update(params, state)[0], expected)

@@ -26,7 +26,9 @@ def definition(run: Run) -> str:
 def _holder(block: Block) -> tuple[Node, str | None]:
     """The stack that it is a layer of, or the node and stem of its family."""
     node = block.nodes[0]
-    if block.layer is not None or node.parent is None:
+    if node.parent is None:  # The top of a model has no name, but a wrapper in it may have.
+        return block.nodes[-1], None
+    if block.layer is not None:
         return node, None
     return node.parent, stem_of(node.name)
 

@@ -149,6 +149,8 @@ class RunFinder:
         return runs
 
     def _stacked(self, node: Node, stack: Stack) -> Run:
+        if len(self._stacks.of(node).stacks) > 1 and stack.node in shared_chain(node):
+            node = stack.node  # Brackets after a wrapper would count its other stack.
         composite = bool(node.layers()) or stack.evidence == "declared"
         blocks, doubt = stack_blocks(node, stack), self._doubt(node, stack)
         return Run(node, "", blocks, node.size, composite, stacks=(stack,), doubt=doubt)
@@ -171,7 +173,7 @@ class RunFinder:
 
     def _has_whole_blocks(self, run: Run, around: Node) -> bool:
         if run.blocks[0].layer is not None:
-            return names_blocks(run.name)
+            return names_blocks(run.name) or any(stack.counts for stack in run.stacks)
         members = [block.nodes[0] for block in run.blocks]
         return 2 * run.size > around.size and self._stages.could_be_blocks(run.name, members)
 

@@ -172,7 +172,7 @@ class Stacks:
                 own += readings
             elif node in self.declared or any(x.evidence == "boxes" for x in own):
                 # What is known to count layers does so, whatever the other axis is.
-                if len(readings) == 1 and readings[0].evidence == "shapes":
+                if readings[0].evidence == "shapes" and readings[0].axis == arrays[0].axes[0]:
                     has_layers = any(stack.counts == "layers" for stack in stacks)
                     own.append(readings[0]._replace(counts="members" if has_layers else None))
                 break

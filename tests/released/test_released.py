@@ -94,7 +94,7 @@ def test_format_1_is_read_and_written_as_it_was(framework, tmp_path):
 
 def test_optimizer_state_without_the_parameters_that_were_taken_for_state():
     """It was saved after one step with gradients of 1, in which only `gp.scale` trained."""
-    one, sgd = jax.numpy.ones(()), optax.sgd(0.1, momentum=0.9)
+    one, sgd = 1.0, optax.sgd(0.1, momentum=0.9)
     params = {"gp": {"mean": one, "var": one, "scale": one}, "running_cost": one}
     then = {"gp": {"mean": None, "var": None, "scale": one}, "running_cost": None}
     like = unifreeze.optimizer(then, "train **", sgd).init(then)

@@ -157,6 +157,12 @@ def loose_ends(layer: Sequence[Array], *, is_scanned: bool) -> int:
     return count
 
 
+def may_repeat(layer: Sequence[Array]) -> bool:
+    """Whether it takes any width that it gives, as a layer must to follow another like it."""
+    taken, given = _widths([x for x in layer if x.part == "weight" and len(x.axes) > 1])
+    return not taken or not taken.isdisjoint(given)
+
+
 def is_open_ended(layer: Sequence[Array]) -> bool:
     """Whether it takes a width that it never gives and gives one that it never takes.
 

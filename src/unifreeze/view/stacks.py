@@ -26,6 +26,7 @@ from unifreeze.view.stack_shapes import (
     is_open_ended,
     loose_ends,
     may_be_heads,
+    may_repeat,
     support,
 )
 from unifreeze.view.view import View, shared_chain
@@ -235,6 +236,7 @@ def _from_shapes(
     if rivals:
         rivals = list(_with_a_sign(rivals, arrays, node, first))
     if ordinary:
+        rivals = [x for x in rivals if may_repeat([array.without(x.axis) for array in arrays])]
         return [ordinary, *rivals], not rivals
     return rivals, len(rivals) == 1 and named is not None and rivals[0].evidence == "shapes"
 

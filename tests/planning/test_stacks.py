@@ -320,6 +320,20 @@ def test_a_declared_stack_settles_what_the_axis_around_it_counts():
     assert list(found.values()) == ["[:, 2]"] * 5
 
 
+def test_an_axis_around_a_whole_model_and_its_stack_counts_no_blocks():
+    model = {"inp": dense(4, 4), "trunk": stack({"proj": dense(4, 4)}, 3), "out": dense(4, 4)}
+    fixes = offered(stack(model, 2), "train @blocks[-1]")
+    assert fixes["@blocks = trunk"] == {"trunk.proj.weight": "[:, 2]", "trunk.proj.bias": "[:, 2]"}
+
+
+def test_brackets_do_not_fall_to_an_ensemble_past_what_may_be_a_stack():
+    trunk = stack({"conv": {"kernel": np.ones((3, 4, 4))}}, 5)
+    params = stack({"inp": dense(2, 4, bias=False), "trunk": trunk}, 2)
+    with pytest.raises(SelectorError, match="a stack of its own"):
+        unifreeze.plan(params, "train trunk[-1]")
+    assert slices(params, "train inp[-1]") == {"inp.weight": "[1]"}
+
+
 def test_a_definition_counts_what_its_last_brackets_count():
     spec = "@blocks = stages[:].blocks[:]; train @blocks[-1].norm"
     listed = {"stages": [{"blocks": [block() for _ in range(count)]} for count in (2, 3)]}

@@ -129,14 +129,18 @@ class Brackets:
             problem = f"'{node}' is named for several {promised}, but shows no axis for them"
             raise Refusal(step, problem, stack_errors.about_missing(node, stack))
         if stack.node.arrays > node.arrays and stack.counts != "experts":
-            self._refuse_bare_experts(node, stacks, stack, step)
+            self._refuse_hidden_stack(node, stacks, stack, step)
         self._inferences.stacks[stack] = None
         return stack
 
-    def _refuse_bare_experts(
+    def _refuse_hidden_stack(
         self, node: Node, stacks: Sequence[Stack], around: Stack, step: Step
     ) -> None:
-        """Beside their router they are no stack, but the brackets could well be meant for them."""
+        """Raise if the brackets could well be meant for an axis that is no stack's."""
+        may_be_ensemble = around.counts != "layers" and around.node.arrays == self._view.root.arrays
+        if may_be_ensemble and self._outline.stacks.could_hide_one(node):
+            problem = f"it is in doubt whether '{node}' has a stack of its own"
+            raise Refusal(step, problem, stack_errors.about_missing(node, around))
         if experts := bare_experts(node, self._outline.stacks.arrays(node, stacks)):
             problem = f"it is in doubt whether the brackets after '{node}' count experts or layers"
             raise Refusal(step, problem, stack_errors.about_bare_experts(node, experts, around))

@@ -25,9 +25,9 @@ def about_nesting(inner: Stack, outer: Stack) -> str:
 
 
 def about_missing(node: Node, outer: Stack) -> str:
-    """For a module that should be a stack by its name, and shows only the axis of `outer`."""
+    """For a module that may be a stack, and shows only the axis of `outer`."""
     return (
-        f"If they have one, add the line 'stacked {node} axis N' with its number. To count the "
+        f"If it has an axis of its own, add the line 'stacked {node} axis N' with its number. To count the "
         f"{outer.length} on axis {outer.axis}, add 'stacked {node} axis {outer.axis}'."
     )
 

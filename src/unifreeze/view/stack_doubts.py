@@ -1,5 +1,6 @@
 """Whether the axis of a stack counts its blocks, or an ensemble's members, or a cycle's turns."""
 
+import itertools
 from typing import NamedTuple
 
 from unifreeze.view.node import Node
@@ -33,7 +34,11 @@ def may_count_otherwise(stacks: Stacks, scope: Node, stack: Stack, inside: Insid
     is_network = is_open_ended(arrays)
     if is_named:
         return inside is not None and (inside.has_whole_blocks or (is_everything and is_network))
-    is_network = is_network or holds_model_end(scope)
+    parts = shared_chain(scope)[-1].layers() if is_everything else ()
+    further = (
+        x for part in parts for x in itertools.chain(*stacks.of(part)) if x.axis != stack.axis
+    )
+    is_network = is_network or holds_model_end(scope) or any(x.may_count_layers for x in further)
     if inside is None:
         return is_network and (is_everything or sum(x.part == "weight" for x in arrays) > 1)
     is_mapped = any(node.own.lower().startswith("vmap") for node in shared_chain(scope))

@@ -83,12 +83,15 @@ def common_length(arrays: Sequence[Array], axis: int) -> int | None:
     return lengths.pop() if len(lengths) == 1 else None
 
 
-def support(layer: Sequence[Array], *, is_named: bool, is_expected: bool) -> Support:
+def support(
+    layer: Sequence[Array], *, is_named: bool, is_whole: bool, is_expected: bool
+) -> Support:
     """How well `layer`, which is some arrays without one of their axes, looks like one layer.
 
     Args:
         layer: The arrays.
         is_named: Whether a name says that they are a stack. One plain matrix is then enough.
+        is_whole: Whether they are the whole model, for which one plain matrix is enough too.
         is_expected: Whether there is good cause to expect one. Any weight is then enough.
     """
     weights = [array for array in layer if array.part == "weight"]
@@ -111,7 +114,7 @@ def support(layer: Sequence[Array], *, is_named: bool, is_expected: bool) -> Sup
     unnamed = [x for x in layer if x.part is None and (is_expected or _is_in_experts(x))]
     matrices = [_is_matrix(weight, any_rank=is_expected) for weight in weights]
     matrices += [True for array in unnamed if len(array.axes) > 1]
-    is_enough = any(matrices) and (is_named or is_expected or all(matrices))
+    is_enough = any(matrices) and (is_named or is_whole or is_expected or all(matrices))
     return Support.WEAK if is_enough else Support.NONE
 
 

@@ -110,6 +110,15 @@ class Stacks:
         found = [x for x in stacks if x.may_count_layers and x.axis not in ignored]
         return nearest(node, found) if found else None
 
+    def could_hide_one(self, node: Node) -> bool:
+        """Whether the arrays under `node` share one more spare axis, for which nothing speaks."""
+        stacks = self.of(node).stacks
+        if self._spare_axes(node) <= len(stacks):
+            return False
+        arrays = self.arrays(node, stacks)
+        lengths = (common_length(arrays, axis) or 0 for axis in _possible_axes(arrays))
+        return any(len(array.axes) > 2 for array in arrays) and max(lengths) > 1
+
     def arrays(self, node: Node, stacks: Collection[Stack]) -> list[Array]:
         """The parameters under `node`, without the axes of `stacks`."""
         arrays = map(self._array, self.view.parameters(node))
@@ -173,7 +182,8 @@ class Stacks:
                 own += readings
             elif node in self.declared or any(x.evidence == "boxes" for x in own):
                 # What is known to count layers does so, whatever the other axis is.
-                if readings[0].evidence == "shapes" and readings[0].axis == arrays[0].axes[0]:
+                is_likely = readings[0].evidence == "shapes" or node.arrays == self.view.root.arrays
+                if is_likely and readings[0].axis == arrays[0].axes[0]:
                     has_layers = any(stack.counts == "layers" for stack in stacks)
                     own.append(readings[0]._replace(counts="members" if has_layers else None))
                 break
@@ -212,6 +222,7 @@ def _from_shapes(
     if named is None and all(any(map(names_several_layers, shared_chain(x))) for x in holders):
         return [], False  # Stacks side by side, such as an encoder's and a decoder's.
 
+    is_whole = node.arrays == view.root.arrays
     is_ensemble = named is None and holds_whole_networks(node)
 
     def reading(axis: int, *, is_expected: bool = is_ensemble) -> Stack | None:
@@ -219,14 +230,16 @@ def _from_shapes(
         if length is None or length < 2:
             return None
         layer = [array.without(axis) for array in arrays]
-        found = support(layer, is_named=named is not None, is_expected=is_expected)
+        found = support(
+            layer, is_named=named is not None, is_whole=is_whole, is_expected=is_expected
+        )
         evidence = "shapes" if found is Support.STRONG else "weak shapes"
         return Stack(axis, length, named or node, counts, evidence) if found else None
 
     first, *others = axes = _possible_axes(arrays)
     ordinary, rivals = reading(first), list(filter(None, map(reading, others)))
     if ordinary and named is None:
-        is_network = node.parent is None and holds_model_end(node)
+        is_network = is_whole and holds_model_end(node)
         if is_ensemble or (is_network and is_open_ended([x.without(first) for x in arrays])):
             return [ordinary._replace(counts="members")], True
         if _is_routed(ordinary, view):

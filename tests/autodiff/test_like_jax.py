@@ -34,6 +34,12 @@ READS_VALUES = {
 }
 
 
+def test_outside_jit_an_integer_loss_of_a_cut_stack_gets_the_error_of_jax():
+    params = {"layers": {"kernel": jnp.ones((4, 3, 3)), "bias": jnp.ones((4, 3))}}
+    with pytest.raises(TypeError, match="real-valued outputs"):
+        unifreeze.grad(lambda p: p["layers"]["bias"].argmax(), "train @blocks[-1]")(params)
+
+
 @pytest.mark.parametrize("name", READS_VALUES)
 def test_outside_jit_a_sliced_loss_reads_values_and_runs_once(name):
     rngs = np.random.default_rng(0), np.random.default_rng(0)

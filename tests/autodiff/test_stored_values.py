@@ -138,6 +138,30 @@ def test_statistics_changed_outside_the_loss_need_the_trunk_again():
     assert_close(rest(model, fresh), model.loss(X))
 
 
+def test_the_trunk_reads_a_model_again_only_when_it_has_changed(monkeypatch):
+    model, reads, split = Net(), [], nnx.split
+    trunk, rest = precompute(Net.loss, model, HEAD)
+    trunk(X)
+    monkeypatch.setattr(nnx, "split", lambda *args: reads.append(args) or split(*args))
+    trunk(X + 1)
+    assert not reads
+    model.norm.use_running_average = False
+    stored = trunk(X)
+    assert reads
+    assert_close(rest(model, stored), model.loss(X))
+
+
+def test_the_trunk_sees_changes_in_a_model_that_is_no_pytree():
+    class Opaque(nnx.Module, pytree=False):
+        __init__, loss = Net.__init__, Net.loss
+
+    model = Opaque()
+    trunk, rest = precompute(Opaque.loss, model, HEAD)
+    trunk(X)
+    model.norm.mean[...] += 1
+    assert_close(rest(model, trunk(X)), model.loss(X))
+
+
 def test_a_frozen_parameter_that_the_loss_writes_to_is_not_stored():
     def drifting(model, x):
         value = nnx.remat(lambda stem, x: stem(x))(model.stem, x)

@@ -169,3 +169,29 @@ def test_a_tie_of_which_the_backend_says_nothing_more():
     x = noise(4, 2)
     for name in "ab":
         np.testing.assert_allclose(found[name](x.T).T, source[name](x), atol=1e-5)
+
+
+def test_an_oblong_transposed_convolution_puts_the_square_ones_of_its_series_in_doubt():
+    source = {k: {"w": noise(3, 3, 2, n), "b": noise(2)} for k, n in (("dec1", 4), ("dec2", 2))}
+    source["enc1"] = {"w": noise(3, 3, 2, 2), "b": noise(2)}
+    target = {k: {"kernel": 0 * x["w"].swapaxes(2, 3), "bias": x["b"]} for k, x in source.items()}
+    with pytest.raises(MismatchError, match=r"apart from numbers.*:\n  dec2.weight$"):
+        unifreeze.transfer(source, target)
+    found, _ = unifreeze.transfer(source, target, layouts={"dec2": "conv_transpose"})
+    np.testing.assert_array_equal(found["dec2"]["kernel"], source["dec2"]["w"].swapaxes(2, 3))
+    np.testing.assert_array_equal(found["enc1"]["kernel"], source["enc1"]["w"])
+    # Whoever names the transposed ones of a series has said that the others are ordinary.
+    found, _ = unifreeze.transfer(source, target, layouts={"dec1": "conv_transpose"})
+    np.testing.assert_array_equal(found["dec2"]["kernel"], source["dec2"]["w"])
+
+
+def test_an_oblong_transposed_convolution_shows_whose_dict_the_square_ones_are_in():
+    source, target = {}, {}
+    for name, inputs in (("wide", 4), ("square", 2)):
+        source[name] = eqx.nn.ConvTranspose2d(inputs, 2, 3, use_bias=False, key=jax.random.key(0))
+        options = {"padding": "VALID", "use_bias": False, "rngs": nnx.Rngs(0)}
+        target[name] = nnx.ConvTranspose(inputs, 2, (3, 3), **options)
+    found, _ = unifreeze.transfer({f"{k}.weight": x.weight for k, x in source.items()}, target)
+    x = noise(3, 3, 2)
+    expected = source["square"](x.transpose(2, 0, 1)).transpose(1, 2, 0)
+    np.testing.assert_allclose(found["square"](x), expected, atol=1e-5)

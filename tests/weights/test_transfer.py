@@ -348,3 +348,13 @@ def test_refs_are_read_and_stay_refs(tmp_path):
         assert isinstance(model["fc"]["kernel"], jax.Ref)
         np.testing.assert_array_equal(model["fc"]["kernel"][...], np.full((2, 3), 7.0))
     assert not target["fc"]["kernel"][...].any()
+
+
+def test_a_ref_that_keeps_its_values_is_not_shared_with_the_result(tmp_path):
+    model = {name: {"kernel": jax.new_ref(jnp.ones((2, 3)))} for name in ("body", "fc")}
+    save(tmp_path / "fc.safetensors", model, "train fc")
+    restored = restore(tmp_path / "fc.safetensors", model)
+    for result in (restored, transfer(model, model, reset="body")[0]):
+        result["body"]["kernel"][...] += 1
+        np.testing.assert_array_equal(result["body"]["kernel"][...], np.full((2, 3), 2.0))
+        np.testing.assert_array_equal(model["body"]["kernel"][...], np.ones((2, 3)))

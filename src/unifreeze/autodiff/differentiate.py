@@ -85,6 +85,7 @@ def _by_linearising(
 ) -> Any:
     """`jax.value_and_grad` in its two steps, since the derivative has the loops of the loss."""
     loss, derivative, aux = jax.linearize(of_arrays, wholes, has_aux=True)
+    jax.grad(lambda _: loss)(0.0)  # JAX's own error, if the loss is no real scalar.
     one = jax.grad(lambda scalar: scalar)(loss)
     check(jax.make_jaxpr(derivative)(wholes), list(wholes))
     [gradients] = jax.linear_transpose(derivative, wholes)(one)

@@ -3,11 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
-
 from unifreeze.autodiff.stored import Signature as Signature  # Older pickles name it here.
 from unifreeze.autodiff.stored import TrunkOutput, signature_of, types_of
-from unifreeze.autodiff.traced_model import TracedModel
+from unifreeze.autodiff.traced_model import LatestModel, TracedModel
 from unifreeze.autodiff.trunk import Split, take_lives
 from unifreeze.autodiff.trunk_traces import TrunkTraces
 from unifreeze.backends import mutable
@@ -49,13 +47,13 @@ def precompute(
     """
     flat, plan = bind(params, spec, backend)
     mutable.refuse_refs(flat)
-    traces = TrunkTraces(fn)
+    traces, latest = TrunkTraces(fn), LatestModel(params, plan, backend)
 
     def trunk(*batch: Any, **kwargs: Any) -> Any:
-        model = TracedModel(*bind(params, plan, backend))
+        model, structure = latest.read()
         arrays, given = signature_of(batch)
         _, fresh = signature_of(kwargs)
-        return traces.get(model, jax.tree.structure(params), given, fresh).run(model, arrays)
+        return traces.get(model, structure, given, fresh).run(model, arrays)
 
     def rest(params: Any, stored: Any, /, **kwargs: Any) -> Any:
         if not isinstance(stored, TrunkOutput):

@@ -1,8 +1,10 @@
 """A model as `precompute` traces a loss on it."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
+import jax
 from jax import lax
 
 from unifreeze.autodiff import frozen, unread
@@ -15,7 +17,7 @@ from unifreeze.autodiff.trunk import Split, split
 from unifreeze.autodiff.writes import only_passed_along
 from unifreeze.backends import mutable
 from unifreeze.backends.flat import FlatModel
-from unifreeze.planning.plan import Plan
+from unifreeze.planning.plan import Plan, bind
 
 
 class TracedModel:
@@ -71,3 +73,24 @@ class TracedModel:
         traced = trace_for_later(on_arrays, types, varying)
         check_layer_axes(self._plan, traced, self._positions)
         return split(traced, types, self.regions, self._state, written), result_trees[0]
+
+
+class LatestModel:
+    """A model that may change in place. Reading one is slow, so it is read only if it has."""
+
+    def __init__(self, params: Any, plan: Plan, backend: str | None) -> None:
+        self._params, self._plan, self._backend = params, plan, backend
+        self._last: tuple[TracedModel, Any, list[Any]] | None = None
+
+    def read(self) -> tuple[TracedModel, Any]:
+        """The model as it is now, and its structure as a pytree."""
+        leaves, structure = jax.tree.flatten(self._params)
+        if self._last is not None:
+            model, old_structure, old_leaves = self._last
+            if structure == old_structure and all(map(operator.is_, leaves, old_leaves)):
+                return model, structure
+        model = TracedModel(*bind(self._params, self._plan, self._backend))
+        # A container that is no pytree can change its arrays and still be the same leaf.
+        shows_all = set(map(id, model.arrays)) <= set(map(id, leaves))
+        self._last = (model, structure, leaves) if shows_all else None
+        return model, structure

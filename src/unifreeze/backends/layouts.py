@@ -53,8 +53,10 @@ class WeightLayout(NamedTuple):
     """Whether there are signs that it is a matrix stored the other way round from `order`."""
     types: tuple[LayerType, ...] = ()
     """One for each way in which its layers read it. Only a tied weight has several."""
-    named_transposed: Literal["perhaps", "surely"] | None = None
+    named_transposed: Literal["perhaps", "surely", "by its series"] | None = None
     """What its layer's name says about being a transposed convolution."""
+    series: Path | None = None
+    """Its layer's path without numbers, which `dec1` and `dec2` have in common."""
     bias: Shape | None = None
     stack: int | None = None
     """The axis that counts layers, if the model seems to have one."""
@@ -267,7 +269,8 @@ class _Neighbours:
                 layout = layout._replace(mates=path[:-2])
             named = self._named(path, layout)
             spare = layout.spare or self._spare(path, shape)
-            layout = layout._replace(spare=spare, named_transposed=named)
+            series = tuple(re.sub(r"\d+", "", segment) for segment in path[:-1])
+            layout = layout._replace(spare=spare, named_transposed=named, series=series)
         return Stored(layout, shape)
 
     def _spare(self, path: Path, shape: Shape) -> tuple[int, ...]:

@@ -199,7 +199,7 @@ def _treatment(array: LayerArray, regions: Mapping[Training, Region]) -> _Treatm
 def _decider(pools: list[Pool]) -> Decider:
     """A pool is evidence about layouts if it makes no difference which array is which."""
     sides = ([{array.stored for array in side} for side in pool] for pool in pools)
-    return Decider((a.pop(), b.pop()) for a, b in sides if len(a) == len(b) == 1)
+    return Decider((a.pop(), b.pop(), None) for a, b in sides if len(a) == len(b) == 1)
 
 
 def _pieces(

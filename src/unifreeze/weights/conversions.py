@@ -42,7 +42,8 @@ def find_conversions(
     `growing` is `None` where the user has no `grow` or `reset` to turn to.
     """
     stored = [(_stored(pair.source, source), _stored(pair.target, target)) for pair in pairs]
-    decider = Decider(stored)
+    said = [layouts.get(pair.target.part) for pair in pairs]
+    decider = Decider((*sides, word) for sides, word in zip(stored, said, strict=True))
     conversions, problems = [], {}
     for pair, (ours, theirs) in zip(pairs, stored, strict=True):
         j = pair.target.part

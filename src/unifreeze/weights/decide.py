@@ -34,8 +34,9 @@ class Doubt(Exception):
 class Decider:
     """Decides layouts between two models. It first sees all their pairs, for each is evidence."""
 
-    def __init__(self, pairs: Iterable[tuple[Stored, Stored]]) -> None:
-        questions = {Question(*pair) for pair in pairs}
+    def __init__(self, pairs: Iterable[tuple[Stored, Stored, Declared | None]]) -> None:
+        declared = {Question(*pair) for pair in pairs}
+        questions = {question._replace(declared=None) for question in declared}
         # One array that has the same shape on both sides, but not if its layers moved, shows that
         # they do not.
         self._unmoved = {
@@ -51,6 +52,17 @@ class Decider:
         blamed = {question: set(_contrary(question)) for question in questions}
         self._contrary = set[_Kind]().union(*blamed.values())
         self._oddities = {question for question, kinds in blamed.items() if kinds}
+        # One convolution that fits as a transposed one, and not as an ordinary one, puts the rest
+        # of its series in doubt, unless the user has said which those are.
+        self._transposed = {
+            (side, layout.series)
+            for question in declared
+            if question.declared is None
+            and any("transposed" in option.unsupported for option in _convolutions(question))
+            for side, layout in enumerate(question.layouts)
+        }
+        # One that fits only as another family's shows whose dict it is.
+        self._families = dict(found for question in declared for found in _families(question))
         self._answer = functools.cache(self._find_answer)
 
     def move(
@@ -68,19 +80,31 @@ class Decider:
         ours, theirs = (
             asked not in self._oddities and _kind(asked, side) in self._contrary for side in (0, 1)
         )
-        sides = self._with_known_stack(asked, 0), self._with_known_stack(asked, 1)
+        sides = self._with_evidence(asked, 0), self._with_evidence(asked, 1)
         question = Question(*sides, declared, grow, (ours, theirs))
         if not (options := plausible(question)):
             return None
         return _agreed(question, options) or _doubt(as_weights(question) or question, options)
 
-    def _with_known_stack(self, question: Question, side: int) -> Stored:
+    def _with_evidence(self, question: Question, side: int) -> Stored:
+        """One side, with what the other pairs have shown about it."""
         layout, shape = question.sides[side]
+        if self._is_in_transposed_series(question, side):
+            layout = layout._replace(named_transposed="by its series")
+        if layout.guessed and len(shape) > 2 and (side, layout.family) in self._families:
+            layout = layout._replace(family=self._families[side, layout.family], guessed=False)
         if (axes := stack_axes(question)) and axes in self._unmoved:
             layout = layout._replace(stack=max(axes))
         elif layout.stack is not None and _stack(question, side) in self._stacks:
             layout = layout._replace(spare=(layout.stack,))
         return Stored(layout, shape)
+
+    def _is_in_transposed_series(self, question: Question, side: int) -> bool:
+        """This sign only casts doubt on an ordinary reading. It is too weak to settle anything."""
+        layout = question.layouts[side]
+        if layout.named_transposed or (side, layout.series) not in self._transposed:
+            return False
+        return any(not option.unsupported for option in plausible(question))
 
 
 def _stack(question: Question, side: int) -> tuple[int, Path | None, int]:
@@ -95,6 +119,20 @@ def _stacks(question: Question) -> Iterator[tuple[int, Path | None, int]]:
             pairs = (option.readings for option in options)
             if all(pair and pair[side].layers == (layout.stack,) for pair in pairs):
                 yield _stack(question, side)
+
+
+def _convolutions(question: Question) -> list[Option]:
+    """The plausible options, if both arrays have enough axes to be convolutions."""
+    return plausible(question) if all(layout.series for layout in question.layouts) else []
+
+
+def _families(question: Question) -> Iterator[tuple[tuple[int, str], str]]:
+    """Each side and guessed family that these arrays disprove, with the true family."""
+    pairs = [option.readings for option in _convolutions(question)]
+    for side, layout in enumerate(question.layouts):
+        families = {pair[side].family if pair else layout.family for pair in pairs}
+        if len(families) == 1 and layout.family not in families:
+            yield (side, layout.family), families.pop()
 
 
 def _kind(question: Question, side: int) -> _Kind:
@@ -171,7 +209,10 @@ def _causes(question: Question, option: Option) -> Iterator[str]:
         if reading.is_reversed and (sign := reversal_sign(question, side, reading)):
             yield sign
         if reading.form and layout.named_transposed and not any(x.typed for x in question.layouts):
-            yield "by its name it may be a transposed convolution"
+            if layout.named_transposed == "by its series":
+                yield "a layer named like it, apart from numbers, seems to be transposed"
+            else:
+                yield "by its name it may be a transposed convolution"
         if reading.family != layout.family:
             yield f"{layout.family} and {reading.family} have the same names"
     if option.readings and are_alike(question) and any(question.contrary):

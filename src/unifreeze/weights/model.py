@@ -112,11 +112,11 @@ class Model:
         return not isinstance(value, jax.ShapeDtypeStruct)
 
     def rebuild(self, changed: dict[int, Any]) -> Any:
-        """The model with these parts changed. Foreign arrays are copied, as they may be mutable."""
+        """The model with these parts changed. Refs and foreign arrays can change, so are copied."""
         copies = {
-            i: value.copy()
+            i: jax.new_ref(value[...]) if isinstance(value, jax.Ref) else value.copy()
             for i, value in enumerate(self.values)
-            if i not in changed and isinstance(value, ForeignArray)
+            if i not in changed and isinstance(value, (jax.Ref, ForeignArray))
         }
         by_leaf = {self.leaves[i]: value for i, value in (copies | changed).items()}
         return self._put_back(self.flat.replaced(by_leaf))

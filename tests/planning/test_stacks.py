@@ -183,6 +183,12 @@ def test_a_scan_over_axis_1_that_axis_0_fits_too_is_refused():
     }
 
 
+def test_one_typed_square_layer_on_axis_1_is_not_taken_for_an_oblong_one():
+    make = nnx.vmap(lambda key: nnx.Linear(4, 4, use_bias=False, rngs=nnx.Rngs(key)), out_axes=1)
+    model = nnx.Dict(body=make(jax.random.split(jax.random.key(0), 3)))
+    assert offered(model, "train body[-1]")["stacked body axis 1"] == {"body.weight": "[:, 2]"}
+
+
 def test_nnx_names_the_axis_of_a_scan():
     @nnx.vmap(out_axes=1, transform_metadata={nnx.PARTITION_NAME: "layers"})
     def make(key):

@@ -275,7 +275,8 @@ def _with_a_sign(
     says_layers = (x for x in rivals for a in arrays if counted_by_box(a.name_of(x.axis)))
     boxed_axis = next((rival.axis for rival in says_layers), None)
     groups = list(_groups(arrays, node, first))
-    is_scanned = rivals[0].counts == "layers" or len(groups) > 1
+    is_typed = rivals[0].counts is None and any(array.leaf.info.axes for array in arrays)
+    is_scanned = rivals[0].counts == "layers" or is_typed or len(groups) > 1
 
     def signs_against(group: list[Array], axis: int) -> int:
         names = {array.name_of(axis) for array in group} - {None}

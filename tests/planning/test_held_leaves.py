@@ -270,6 +270,8 @@ def test_a_wrapped_layer_stays_fixed_and_keeps_its_paths(wrap, monkeypatch):
     assert unifreeze.paths(model) == unifreeze.paths(plain)
     assert unifreeze.summary(model, "train @blocks[-2:]").trainable == 6
     assert unifreeze.summary(model, "freeze layers[2]").trainable == 12
+    old_path = "layers[2].tree.weight" if wrap is NonTrainable else "layers[2].weight.tree"
+    assert unifreeze.summary(model, f"freeze {old_path}").trainable == 12
     with pytest.raises(SpecError, match="marked as fixed"):
         unifreeze.plan(model, "train layers[2].weight")
 

@@ -30,7 +30,8 @@ from unifreeze.spec.syntax import (
     Step,
 )
 from unifreeze.text import did_you_mean, first_few
-from unifreeze.view.node import number
+from unifreeze.view.leaf import LeafType
+from unifreeze.view.node import Node, number
 from unifreeze.view.outline import Outline
 
 
@@ -129,6 +130,8 @@ class Matcher:
         if name.is_glob:
             return self._glob(cursor, name, indexed)
         child = node.child(name.text)
+        if child is None and name.text == "tree" and self._is_wrapped(node):
+            return [cursor]  # Specs written for release 0.1 spell the wrapper's field.
         as_child = [] if child is None else [cursor.to(child, naming=True)]
         if not name.text or name.text not in node.families or (name.exact and not indexed):
             return as_child
@@ -136,6 +139,10 @@ class Matcher:
         if child is None or is_member or (indexed and not self._has_members(as_child[0])):
             return [cursor._replace(stem=name.text)]
         return as_child
+
+    def _is_wrapped(self, node: Node) -> bool:
+        types = {self._view.leaf(leaf).type for leaf in self._view.parameters(node)}
+        return types == {LeafType.WRAPPED}
 
     def _glob(self, cursor: Cursor, name: Name, indexed: bool) -> list[Cursor]:
         naming = name.text != "*"

@@ -27,8 +27,8 @@ def about_nesting(inner: Stack, outer: Stack) -> str:
 def about_missing(node: Node, outer: Stack) -> str:
     """For a module that may be a stack, and shows only the axis of `outer`."""
     return (
-        f"If it has an axis of its own, add the line 'stacked {node} axis N' with its number. To count the "
-        f"{outer.length} on axis {outer.axis}, add 'stacked {node} axis {outer.axis}'."
+        f"If it has an axis of its own, add the line 'stacked {node} axis N' with its number. To "
+        f"count the {outer.length} on axis {outer.axis}, add 'stacked {node} axis {outer.axis}'."
     )
 
 

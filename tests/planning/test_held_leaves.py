@@ -308,3 +308,12 @@ def test_two_views_of_one_memory_get_the_warning_for_one_array():
 )
 def test_a_scale_beside_bytes_that_are_no_weights_trains(params):
     assert unifreeze.mask(params, "train **")["scale"]
+
+
+def test_a_weight_in_a_wrapper_has_the_kind_of_its_layer():
+    class Masked(eqx.Module):
+        args: tuple
+
+    layer = eqx.nn.Linear(2, 3, key=jax.random.key(0))
+    masked = eqx.tree_at(lambda x: x.weight, layer, Masked((layer.weight > 0, layer.weight)))
+    assert unifreeze.summary(masked, "train @linear").trainable == 6 + 3

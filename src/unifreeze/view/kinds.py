@@ -38,6 +38,8 @@ class Kinds:
         for use in (leaf, *leaf.other_uses):
             if use.kind is not None and node is self._view.find(use.address):
                 return use.kind
+        if kind := self._of_typed_layer_around(node):
+            return kind
         if layer := _parametrised_layer(node):
             return self._guessed(layer)
         if node.own in WEIGHT_NAMES or node.own in BIAS_NAMES or _is_reparametrised(node):
@@ -82,6 +84,16 @@ class Kinds:
             and self.of(node) == "embedding"
             and not _NOT_TOKENS.search(".".join(node.path[-2:]))
         }
+
+    def _of_typed_layer_around(self, node: Node) -> Kind | None:
+        """For a leaf in a wrapper that stands for a layer's weight, the type that the bias has."""
+        weight = node.parent
+        while weight is not None and weight.own != "weight":
+            weight = weight.parent
+        bias = weight and weight.parent and weight.parent.child("bias")
+        if bias is None or bias.leaf is None or not self._view.leaf(node).can_train:
+            return None
+        return self._view.leaf(bias).kind
 
     def _count_matrices(self, node: Node) -> int:
         count = sum(map(self._matrices, node.children.values()))

@@ -34,15 +34,7 @@ def _blocks(matcher: Matcher, selected: set[Node]) -> Iterator[tuple[Node, Layer
     """Those that the spec defines, or else the main run of those that hold any of `selected`."""
     defined = matcher.leaves(Selector((_BLOCKS,))) if matcher.defines(_BLOCKS) else []
     if any(cursor.node in selected for cursor in defined):
-        return (
-            (
-                c.node,
-                next((Layer(axis, runs[0][0]) for axis, runs in c.cuts), None),
-                c.place.position,
-            )
-            for c in defined
-            if c.place
-        )
+        return ((c.node, _layer(c), c.place.position) for c in defined if c.place)
     scope = common_prefix(node.lineage() for node in selected)[-1]
     runs = matcher.outline.runs.under(scope)
     runs = competing([run for run in runs if any(n in selected for n, *_ in run.leaves())])
@@ -57,3 +49,8 @@ def _blocks(matcher: Matcher, selected: set[Node]) -> Iterator[tuple[Node, Layer
         raise uncertain_count(runs, _BLOCKS)
     matcher.inferences.add_run(runs[0])
     return runs[0].leaves()
+
+
+def _layer(cursor: Cursor) -> Layer | None:
+    """The layer that its first brackets took, if they counted a stack."""
+    return next((Layer(axis, runs[0][0]) for axis, runs in cursor.cuts), None)

@@ -125,10 +125,7 @@ class Brackets:
                 problem = f"it is in doubt whether '{node}' has a stack of its own"
                 raise Refusal(step, problem, stack_errors.about_nesting(stack, outer))
             stack = outer
-        if stack.node.arrays > node.arrays and (promised := _promised(node, stack)):
-            problem = f"'{node}' is named for several {promised}, but shows no axis for them"
-            raise Refusal(step, problem, stack_errors.about_missing(node, stack))
-        if stack.node.arrays > node.arrays and stack.counts != "experts":
+        if stack.node.arrays > node.arrays:
             self._refuse_hidden_stack(node, stacks, stack, step)
         self._inferences.stacks[stack] = None
         return stack
@@ -137,6 +134,11 @@ class Brackets:
         self, node: Node, stacks: Sequence[Stack], around: Stack, step: Step
     ) -> None:
         """Raise if the brackets could well be meant for an axis that is no stack's."""
+        if promised := _promised(node, around):
+            problem = f"'{node}' is named for several {promised}, but shows no axis for them"
+            raise Refusal(step, problem, stack_errors.about_missing(node, around))
+        if around.counts == "experts":
+            return
         may_be_ensemble = around.counts != "layers" and around.node.arrays == self._view.root.arrays
         if may_be_ensemble and self._outline.stacks.could_hide_one(node):
             problem = f"it is in doubt whether '{node}' has a stack of its own"

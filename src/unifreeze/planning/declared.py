@@ -23,8 +23,7 @@ def declared_outline(view: View, rules: Rules) -> Outline:
             continue
         for node in nodes:
             examples = {view.leaf(n).shape[axis:][:1]: n for n in view.parameters(node)}
-            is_inside = all(-len(view.leaf(n).shape) <= axis for n in view.parameters(node))
-            if len(examples) == 1 and is_inside and (length := next(iter(examples))) and length[0]:
+            if len(examples) == 1 and (length := next(iter(examples))) and length[0]:
                 counts = counted_by_name(node) or "layers"
                 declared[node] = Stack(axis, length[0], node, counts, "declared")
                 continue

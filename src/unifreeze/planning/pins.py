@@ -75,8 +75,8 @@ def _candidates(view: View, inferred: Inferences) -> Iterator[tuple[str, list[st
 
 def _says(view: View, node: Node, kind: str) -> bool:
     """Whether the leaf's kind comes from its layer's type, or is the very name in its path."""
-    names = (node.name, *(stem_of(layer.name).lower() for layer in [node.parent] if layer))
-    return (view.leaf(node).kind is not None and kind != "bias") or kind in names
+    layer = stem_of(node.parent.name).lower() if node.parent else ""
+    return (view.leaf(node).kind is not None and kind != "bias") or kind in (node.name, layer)
 
 
 def _layers(view: View, leaves: Sequence[Node]) -> list[Node]:

@@ -43,9 +43,9 @@ def about_bare_experts(node: Node, experts: Sequence[Array], outer: Stack) -> st
 
 def about_blocks(doubt: StackDoubt) -> str:
     """For a stack whose layers need not be the blocks."""
-    (stack, *rivals), inside = doubt.readings, doubt.inside
     if doubt.is_about_axis:
-        return about_axis([stack, *rivals])
+        return about_axis(doubt.readings)
+    stack, inside = doubt.readings[0], doubt.inside
     lines = [
         f"Each array there has an axis {stack.axis} of length {stack.length}.",
         f"If it counts the members of an ensemble, {_for_ensemble(inside)}.",

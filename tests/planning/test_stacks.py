@@ -349,3 +349,19 @@ def test_a_definition_counts_what_its_last_brackets_count():
     nested = with_ends({"stages": stack({"blocks": stack(block(), 3)}, 2)})
     assert slices(nested, spec) == {"stages.blocks.norm.weight": "[1, 2]"}
     assert spec.partition(";")[0] in offered(nested, "train @blocks[-1]")
+
+
+@pytest.mark.parametrize(
+    ("dialect", "setting"),
+    [("axolotl", ["layers.2.*"]), ("llama_factory", {"freeze_trainable_layers": 1})],
+)
+def test_other_tools_count_the_layers_of_a_stack_on_the_last_axis(dialect, setting):
+    params = with_ends({"layers": stack(block(), 3, axis=-1)})
+    found = slices(params, unifreeze.Spec.from_dialect(dialect, setting, params))
+    assert found == slices(params, "train layers[2]")
+
+
+def test_other_tools_do_not_count_the_turns_of_a_cycle_as_layers():
+    params = with_ends({"layers": stack({f"layers_{i}": block() for i in range(2)}, 3)})
+    with pytest.raises(unifreeze.SpecError, match="in doubt"):
+        unifreeze.Spec.from_dialect("llama_factory", {"freeze_trainable_layers": 1}, params)

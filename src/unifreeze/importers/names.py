@@ -49,10 +49,11 @@ def torch_names(outline: Outline) -> list[Named]:
     layers: dict[Node, list[tuple[int, Layer]]] = defaultdict(list)
     for run in outline.runs.main(view.root):
         for block in run.blocks:
-            if block.layer is not None:
+            if block.layer is not None and run.doubt is None:
                 holder = holders(block)[0]
                 for node in holder.leaves():
-                    layers[node].append((len(holder.path), block.layer))
+                    layer = block.layer.in_rank(len(view.leaf(node).shape))
+                    layers[node].append((len(holder.path), layer))
     names = []
     for i in view.ordered:
         leaf, node = view.leaves[i], view.node(i)

@@ -141,6 +141,11 @@ def _layers(outline: Outline) -> Run:
     runs = competing([run for run in found if not _TOWERS.intersection(run.parent.path)])
     if not runs:
         raise SpecError("freeze_trainable_layers counts blocks, and this model has no run of them")
+    if doubtful := next((run for run in runs if run.doubt), None):
+        raise SpecError(
+            f"it is in doubt what the blocks of '{str(doubtful) or '**'}' are. Write a spec "
+            "instead, such as 'train @blocks[-2:]', whose error lists the readings."
+        )
     if len({len(run.blocks) for run in runs}) > 1:
         counts = " and ".join(f"'{run}' ({len(run.blocks)})" for run in runs)
         raise SpecError(
@@ -153,14 +158,18 @@ def _layers(outline: Outline) -> Run:
 def _places(outline: Outline, run: Run, names: list[Named]) -> dict[Named, tuple[int, str]]:
     """For each parameter in the blocks, its block's position and its name in that block."""
     depths = {
-        (node.leaf, block.layer): (k, len(holder.path) + (block.layer is not None))
+        (node.leaf, block.layer and block.layer.position): (
+            k,
+            len(holder.path) + (block.layer is not None),
+        )
         for k, block in enumerate(run.blocks)
         for holder in holders(block)
         for node in holder.leaves()
     }
     places = {}
     for named in names:
-        if found := depths.get((named.leaf, named.layer)) or depths.get((named.leaf, None)):
+        position = named.layer and named.layer.position
+        if found := depths.get((named.leaf, position)) or depths.get((named.leaf, None)):
             places[named] = found[0], ".".join(named.name.split(".")[found[1] :])
     return places
 

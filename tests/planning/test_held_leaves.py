@@ -58,6 +58,10 @@ LAYOUTS = {
     "MLX": {"weight": ones(16, 8, dtype="uint32"), "scales": ones(16, 1), "biases": ones(16, 1)},
     "Haiku names": {"w": INT8, "scale": ones(8)},
     "own names": {"up": INT8, "up_scale": ones(8), "up_zero_point": ones(8)},
+    "a longer name than its scale's": {"gate_up_kernel": INT8, "gate_up_scale": ones(8)},
+    "a dtype in the name": {"w_in_int8": INT8, "w_in_scale": ones(8)},
+    "numbered scales": {"kernel": INT8, "scales_0": ones(8), "zeros_0": ones(8)},
+    "an everyday name": {"values": INT8, "scale": ones(8)},
     "own names and a column of scales": {"m": INT8, "scale": ones(16, 1)},
 }
 ADAPTER = {"lora_a": ones(16, 2), "lora_b": ones(2, 8), "lora_scale": ones(), "bias": ones(8)}

@@ -1,6 +1,7 @@
 """Recognising a quantised weight: its values, and the scales and zero points that go with them."""
 
 import functools
+import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -23,6 +24,8 @@ _QUALIFIERS = frozenset(
     {"inv", "t", "point", "points", "factor", "global", "nested", "pre", "q", "quant", "quantized"}
     | {"weight", "input", "output", "act", "activation"}
 )
+# Haiku's bias and an adapter's arrays stand beside a quantised weight as they do beside any other.
+_ADDED = re.compile(r"b|(?:lora|adapter)\w*", re.IGNORECASE)
 _OF_AN_OPERAND = re.compile(r"_[lr]hs_(?:scale|zero_point)(?:\.array)?$")
 
 
@@ -37,11 +40,14 @@ def mark_quantised(leaves: Sequence[Leaf]) -> tuple[Leaf, ...]:
         for depth in (1, 2) if leaf.dtype is not None else ():
             if depth <= len(leaf.address):
                 nearby[leaf.address[:-depth], _subject(leaf.address[-depth])].append(i)
-    sizes = Counter(leaf.address[:-1] for leaf in leaves if leaf.can_train)
+    sizes = Counter(
+        x.address[:-1]
+        for x in leaves
+        if x.can_train and not _ADDED.fullmatch(dotted(x.address[-1:]))
+    )
     held: set[int] = set()
     for i in candidates:
-        layer, subject = leaves[i].address[:-1], _subject(leaves[i].address[-1])
-        subjects = {subject, frozenset(), *(frozenset([word]) for word in subject)}
+        layer, subjects = leaves[i].address[:-1], _partial_subjects(leaves[i].address[-1])
         others = {j: leaves[j] for key in subjects for j in nearby[layer, key] if j != i}
         # An everyday name such as `data` is a weight's only where nothing else stands beside it.
         is_alone = sizes[layer] <= len(others) + leaves[i].can_train
@@ -127,8 +133,15 @@ def _packing(companions: list[Leaf]) -> int:
 
 def _subject(name: str) -> frozenset[str]:
     """The words that say what a name is about: `w1` for both `w1` and `w1_scale_2`."""
-    words = _words(re.sub(r"(?<=scale)_[0-9]+$", "", name))
+    words = _words(re.sub(r"(scales?|zeros?)_[0-9]+$", r"\1", name))
     return words - _SCALES - _ZEROS - _QUALIFIERS - {"bias"}
+
+
+def _partial_subjects(name: str) -> set[frozenset[str]]:
+    """Those that its scales may have: the scale of `gate_up_kernel` can be `gate_up_scale`."""
+    words = name.split("_")
+    spans = itertools.combinations_with_replacement(range(len(words) + 1), 2)
+    return {_subject("_".join(words[start:stop])) for start, stop in spans}
 
 
 @functools.lru_cache(maxsize=1024)

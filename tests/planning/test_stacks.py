@@ -6,6 +6,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 
@@ -344,6 +345,8 @@ def test_a_definition_counts_what_its_last_brackets_count():
     spec = "@blocks = stages[:].blocks[:]; train @blocks[-1].norm"
     listed = {"stages": [{"blocks": [block() for _ in range(count)]} for count in (2, 3)]}
     assert slices(listed, spec) == {"stages.1.blocks.2.norm.weight": ""}
+    by_stage = slices(listed, "@blocks = stages[:]; train @blocks[-1].blocks[:].norm")
+    assert set(by_stage) == {f"stages.1.blocks.{i}.norm.weight" for i in range(3)}
     halves = {"stages": [{"blocks": stack(block(), count)} for count in (2, 3)]}
     assert slices(halves, spec) == {"stages.1.blocks.norm.weight": "[2]"}
     nested = with_ends({"stages": stack({"blocks": stack(block(), 3)}, 2)})
@@ -365,3 +368,59 @@ def test_other_tools_do_not_count_the_turns_of_a_cycle_as_layers():
     params = with_ends({"layers": stack({f"layers_{i}": block() for i in range(2)}, 3)})
     with pytest.raises(unifreeze.SpecError, match="in doubt"):
         unifreeze.Spec.from_dialect("llama_factory", {"freeze_trainable_layers": 1}, params)
+
+
+def test_a_pattern_may_number_a_turn_of_a_cycle():
+    params = with_ends({"layers": stack({f"layers_{i}": block() for i in range(2)}, 3)})
+    spec = unifreeze.Spec.from_dialect("axolotl", ["layers.2.layers_1.norm.*"], params)
+    assert slices(params, spec) == {"layers.layers_1.norm.weight": "[2]"}
+
+
+def test_a_pattern_that_misses_says_when_the_blocks_are_in_doubt():
+    params = with_ends({"trunk": stack({f"layers_{i}": block() for i in range(2)}, 3)})
+    with pytest.warns(unifreeze.SpecWarning, match="in doubt what the blocks of 'trunk' are"):
+        unifreeze.Spec.from_dialect("axolotl", ["trunk.2.*", "head.*"], params)
+
+
+def rates(params, spec):
+    """What one unit of update becomes, for each element of a model that is all ones."""
+    tx = unifreeze.optimizer(params, spec, optax.identity())
+    return tx.update(params, tx.init(params))[0]
+
+
+def stacked(trees, axis=0):
+    return jax.tree.map(lambda *arrays: np.stack(arrays, axis), *trees)
+
+
+@pytest.mark.parametrize("axis", [0, 1, -1])
+@pytest.mark.parametrize(
+    ("blocks", "expected"), [("layers[2:]", [1, 1, 0.5, 1]), ("layers[::2]", [0.5, 1, 1, 1])]
+)
+def test_decay_leaves_the_layers_outside_the_defined_blocks_at_the_rules_rate(
+    axis, blocks, expected
+):
+    spec = f"@blocks = {blocks}; train ** decay 0.5"
+    listed = rates(with_ends({"layers": [block() for _ in range(4)]}), spec)["layers"]
+    assert [layer["norm"]["scale"][0] for layer in listed] == expected
+    params = with_ends({"layers": stack(block(), 4, axis)})
+    found = rates(params, f"stacked layers axis {axis}; {spec}")["layers"]
+    jax.tree.map(np.testing.assert_array_equal, found, stacked(listed, axis))
+
+
+@pytest.mark.parametrize("rule", ["**", "**.norm", "**.norm.weight", "** except **.up"])
+@pytest.mark.parametrize(
+    ("blocks", "expected"),
+    [
+        ("stages[:].blocks[:]", [[1 / 32, 1 / 16, 1 / 8], [1 / 4, 1 / 2, 1]]),
+        ("stages[-1].blocks[:]", [[1, 1, 1], [1 / 4, 1 / 2, 1]]),
+        ("stages[:].blocks[1:]", [[1, 1 / 8, 1 / 4], [1, 1 / 2, 1]]),
+    ],
+)
+def test_decay_counts_the_defined_blocks_of_a_stack_within_a_stack(rule, blocks, expected):
+    spec = f"@blocks = {blocks}; train {rule} decay 0.5"
+    listed = {"stages": [{"blocks": [block() for _ in range(3)]} for _ in range(2)]}
+    by_stage = [{"blocks": stacked(x["blocks"])} for x in rates(with_ends(listed), spec)["stages"]]
+    nested = {"stages": stack({"blocks": stack(block(), 3)}, 2)}
+    found = rates(with_ends(nested), spec)["stages"]
+    assert found["blocks"]["norm"]["scale"][..., 0].tolist() == expected
+    jax.tree.map(np.testing.assert_array_equal, found, stacked(by_stage))

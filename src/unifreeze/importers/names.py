@@ -5,7 +5,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from unifreeze.regions.intervals import Cuts, Layer
-from unifreeze.view.blocks import Block
+from unifreeze.view.blocks import Block, Run
 from unifreeze.view.leaf import Leaf, LeafType, output_axis
 from unifreeze.view.node import Node
 from unifreeze.view.outline import Outline
@@ -49,7 +49,7 @@ def torch_names(outline: Outline) -> list[Named]:
     layers: dict[Node, list[tuple[int, Layer]]] = defaultdict(list)
     for run in outline.runs.main(view.root):
         for block in run.blocks:
-            if block.layer is not None and run.doubt is None:
+            if block.layer is not None and _is_numbered(run, block):
                 holder = holders(block)[0]
                 for node in holder.leaves():
                     layer = block.layer.in_rank(len(view.leaf(node).shape))
@@ -67,6 +67,13 @@ def torch_names(outline: Outline) -> list[Named]:
                 for depth, layer in layers.get(node, ())
             ] or [Named(dotted(path), i)]
     return names
+
+
+def _is_numbered(run: Run, block: Block) -> bool:
+    """Whether PyTorch would list this stack. Whatever `layers` counts, its name makes it a list."""
+    if run.doubt is None:
+        return True
+    return not run.doubt.is_about_axis and bool(_LIST_NAME.search(holders(block)[0].own))
 
 
 def holders(block: Block) -> tuple[Node, ...]:

@@ -33,7 +33,7 @@ def axolotl(setting: Any, outline: Outline) -> list[TrainedSlice]:
     by_rows: dict[Named, list[TrainedSlice]] = defaultdict(list)
     if written:
         warn_if_renamed("axolotl", outline.view, names)
-    other_cause = renaming_hint(outline.view)
+    other_cause = renaming_hint(outline.view) + _doubt_hint(outline)
     for text in written:
         rows = _ROWS.fullmatch(text)
         caught = _axolotl_pattern(text, rows[1] if rows else text, other_cause).catch(names)
@@ -54,6 +54,18 @@ def axolotl(setting: Any, outline: Outline) -> list[TrainedSlice]:
         )
     trained = [TrainedSlice(named.leaf, named.cuts) for named in whole if named not in by_rows]
     return trained + [rows for found in by_rows.values() for rows in found]
+
+
+def _doubt_hint(outline: Outline) -> str:
+    run = next((run for run in outline.runs.main(outline.view.root) if run.doubt), None)
+    return f" Also, {_in_doubt(run)}" if run else ""
+
+
+def _in_doubt(run: Run) -> str:
+    return (
+        f"it is in doubt what the blocks of '{str(run) or '**'}' are. Write a spec instead, such "
+        "as 'train @blocks[-2:]', whose error lists the readings."
+    )
 
 
 def _axolotl_pattern(text: str, name: str, other_cause: str) -> Pattern:
@@ -142,10 +154,7 @@ def _layers(outline: Outline) -> Run:
     if not runs:
         raise SpecError("freeze_trainable_layers counts blocks, and this model has no run of them")
     if doubtful := next((run for run in runs if run.doubt), None):
-        raise SpecError(
-            f"it is in doubt what the blocks of '{str(doubtful) or '**'}' are. Write a spec "
-            "instead, such as 'train @blocks[-2:]', whose error lists the readings."
-        )
+        raise SpecError(_in_doubt(doubtful))
     if len({len(run.blocks) for run in runs}) > 1:
         counts = " and ".join(f"'{run}' ({len(run.blocks)})" for run in runs)
         raise SpecError(

@@ -7,9 +7,9 @@ from unifreeze.planning import stack_errors
 from unifreeze.planning.cursor import BlockPosition, Cursor, Refusal
 from unifreeze.planning.roles import uncertain_count
 from unifreeze.planning.select import Matcher
-from unifreeze.regions.intervals import Layer
+from unifreeze.regions.intervals import Cuts, cuts_in_rank, overlap
 from unifreeze.spec.syntax import Role, Selector
-from unifreeze.view.blocks import Block, competing
+from unifreeze.view.blocks import competing
 from unifreeze.view.node import Node
 from unifreeze.view.paths import common_prefix
 
@@ -17,24 +17,28 @@ _BLOCKS = Role("blocks")
 
 
 def placed(matcher: Matcher, hits: list[Cursor]) -> list[Cursor]:
-    """`hits`, cut into blocks, each with its place. Raises `Refusal` if the blocks are unclear."""
+    """`hits`, followed by what each takes of each block, with that block's place.
+
+    The hits themselves stay, because the blocks may be only some layers of a stacked array.
+    Raises `Refusal` if the blocks are unclear.
+    """
     blocks = defaultdict(list)
-    for leaf, layer, position in _blocks(matcher, {hit.node for hit in hits}):
-        layer = layer and layer.in_rank(len(matcher.outline.view.leaf(leaf).shape))
-        blocks[leaf].append((Block((leaf,), layer), BlockPosition(None, position)))
-    found = [hit for hit in hits if hit.node not in blocks]
-    for hit in hits:
-        for block, place in blocks.get(hit.node, ()):
-            if block.layer is None or block.layer.meets(hit.cuts):
-                found += hit.into(block, place)
-    return found
+    for leaf, cuts, position in _blocks(matcher, {hit.node for hit in hits}):
+        rank = len(matcher.outline.view.leaf(leaf).shape)
+        blocks[leaf].append((cuts_in_rank(cuts, rank), BlockPosition(None, position)))
+    return hits + [
+        hit._replace(cuts=tuple(dict.fromkeys(hit.cuts + cuts)), place=place)
+        for hit in hits
+        for cuts, place in blocks.get(hit.node, ())
+        if overlap(hit.cuts, cuts)
+    ]
 
 
-def _blocks(matcher: Matcher, selected: set[Node]) -> Iterator[tuple[Node, Layer | None, int]]:
+def _blocks(matcher: Matcher, selected: set[Node]) -> Iterator[tuple[Node, Cuts, int]]:
     """Those that the spec defines, or else the main run of those that hold any of `selected`."""
     defined = matcher.leaves(Selector((_BLOCKS,))) if matcher.defines(_BLOCKS) else []
     if any(cursor.node in selected for cursor in defined):
-        return ((c.node, _layer(c), c.place.position) for c in defined if c.place)
+        return ((c.node, c.cuts, c.place.position) for c in defined if c.place)
     scope = common_prefix(node.lineage() for node in selected)[-1]
     runs = matcher.outline.runs.under(scope)
     runs = competing([run for run in runs if any(n in selected for n, *_ in run.leaves())])
@@ -48,9 +52,4 @@ def _blocks(matcher: Matcher, selected: set[Node]) -> Iterator[tuple[Node, Layer
     if len(runs) > 1:
         raise uncertain_count(runs, _BLOCKS)
     matcher.inferences.add_run(runs[0])
-    return runs[0].leaves()
-
-
-def _layer(cursor: Cursor) -> Layer | None:
-    """The layer that its first brackets took, if they counted a stack."""
-    return next((Layer(axis, runs[0][0]) for axis, runs in cursor.cuts), None)
+    return ((leaf, layer.cuts if layer else (), i) for leaf, layer, i in runs[0].leaves())

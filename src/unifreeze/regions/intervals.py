@@ -39,6 +39,16 @@ def cuts_in_rank(cuts: Cuts, rank: int) -> Cuts:
     return tuple((axis % rank if axis < 0 < rank else axis, runs) for axis, runs in cuts)
 
 
+def overlap(first: Cuts, second: Cuts) -> bool:
+    """Whether the two have positions in common on each axis that both cut."""
+    return all(
+        any(clip(runs, start, stop) for start, stop in other_runs)
+        for axis, runs in first
+        for other_axis, other_runs in second
+        if axis == other_axis
+    )
+
+
 def contains(runs: Intervals, position: int) -> bool:
     return any(start <= position < stop for start, stop in runs)
 

@@ -7,7 +7,7 @@ from unifreeze.planning import stack_errors
 from unifreeze.planning.cursor import BlockPosition, Cursor, Refusal
 from unifreeze.planning.roles import uncertain_count
 from unifreeze.planning.select import Matcher
-from unifreeze.regions.intervals import Cuts, cuts_in_rank, overlap
+from unifreeze.regions.intervals import Cuts, cuts_in_rank, cuts_meet
 from unifreeze.spec.syntax import Role, Selector
 from unifreeze.view.blocks import competing
 from unifreeze.view.node import Node
@@ -30,7 +30,7 @@ def placed(matcher: Matcher, hits: list[Cursor]) -> list[Cursor]:
         hit._replace(cuts=tuple(dict.fromkeys(hit.cuts + cuts)), place=place)
         for hit in hits
         for cuts, place in blocks.get(hit.node, ())
-        if overlap(hit.cuts, cuts)
+        if cuts_meet(hit.cuts, cuts)
     ]
 
 

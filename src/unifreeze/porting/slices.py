@@ -8,7 +8,7 @@ import numpy as np
 
 from unifreeze.errors import SpecError
 from unifreeze.porting.arrays import LayerArray
-from unifreeze.regions.intervals import Box, positions, where_true
+from unifreeze.regions.intervals import Box, cuts_meet, positions, where_true
 from unifreeze.regions.region import Region
 from unifreeze.weights.decide import Decider, Doubt
 from unifreeze.weights.options import Declared
@@ -21,7 +21,7 @@ def within(array: LayerArray, region: Region) -> tuple[Box, ...]:
     """The part of a leaf's `region` that lies in `array`, counted along the array's own axes."""
     boxes = []
     for box in region.boxes:
-        if array.layer and not array.layer.meets(enumerate(box)):
+        if array.layer and not cuts_meet(array.layer.cuts, tuple(enumerate(box))):
             continue
         flags = _flags(box, region.shape)
         flags = [picked[positions(runs)] for picked, runs in zip(flags, array.box, strict=True)]

@@ -29,17 +29,13 @@ class Layer(NamedTuple):
         """The same in an array of this rank, with an axis that does not count from the end."""
         return self._replace(axis=self.axis % rank) if self.axis < 0 < rank else self
 
-    def meets(self, cuts: Iterable[tuple[int, Intervals]]) -> bool:
-        """Whether `cuts` take any of this layer."""
-        return all(contains(runs, self.position) for axis, runs in cuts if axis == self.axis)
-
 
 def cuts_in_rank(cuts: Cuts, rank: int) -> Cuts:
     """The same for an array of this rank, with no axis that counts from the end."""
     return tuple((axis % rank if axis < 0 < rank else axis, runs) for axis, runs in cuts)
 
 
-def overlap(first: Cuts, second: Cuts) -> bool:
+def cuts_meet(first: Cuts, second: Cuts) -> bool:
     """Whether the two have positions in common on each axis that both cut."""
     return all(
         any(clip(runs, start, stop) for start, stop in other_runs)

@@ -13,7 +13,7 @@ from unifreeze.autodiff.arrays import WithoutArrays as WithoutArrays  # Older pi
 from unifreeze.autodiff.arrays import split_arrays
 from unifreeze.autodiff.primitives import RULES
 from unifreeze.autodiff.replay import Replay
-from unifreeze.autodiff.values import Sliced, Value, array_of, value_of
+from unifreeze.autodiff.values import Value, array_of, value_of
 from unifreeze.regions.region import Region
 
 Loss = Callable[[list[Any]], tuple[Any, Any]]
@@ -63,6 +63,7 @@ def differentiate(
     elif sliced:
         try:
             result, dense = _rewritten(of_arrays, wholes, value_and_grad, check)
+            dense |= {i: _EVERYWHERE for i in sliced if trained[i].enclosing_box.whole}
         except (_UntraceableError, *jaxprs.NEEDS_VALUES) as error:
             # `jax.grad` accepts more than a jaxpr can hold. A real mistake is raised again below.
             reason = str(error) if isinstance(error, _UntraceableError) else _NEEDS_VALUES
@@ -74,6 +75,7 @@ def differentiate(
 
 
 _NEEDS_VALUES = "Python code that reads an array's value"
+_EVERYWHERE = "slices that together reach every row and column"
 
 
 class _UntraceableError(Exception):
@@ -104,9 +106,6 @@ def _rewritten(
     replay = Replay(RULES)
 
     def replayed(values: dict[int, Value]) -> Any:
-        for i, value in values.items():
-            if isinstance(value, Sliced) and value.region.whole:
-                replay.dense[i] = "slices that together reach every row and column"
         only_loss = [i == 0 for i in range(len(forward.out_avals))]
         results = replay.run(forward, list(values.values()), only_loss)
         return jax.tree.structure(shapes).unflatten(map(array_of, results))

@@ -4,61 +4,71 @@ Each index is looked up in the frozen table and in the trained rows, and picks o
 the backward pass scatters into the trained rows alone.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.extend.core import JaxprEqn
 
 from unifreeze.autodiff import jaxprs
+from unifreeze.autodiff.replay import Replay
 from unifreeze.autodiff.values import Sliced, Trained, Value, array_of
 from unifreeze.regions.intervals import Intervals
+from unifreeze.regions.region import Region
 
 
-def gather(eqn: JaxprEqn, table: Value, indices: Value) -> list[Value] | None:
-    numbers = eqn.params["dimension_numbers"]
+def gather(_: Replay, eqn: JaxprEqn, args: list[Value], __: Any) -> list[Value] | None:
+    table, numbers = args[0], eqn.params["dimension_numbers"]
     axis = _row_axis(table, numbers.start_index_map, eqn.params["slice_sizes"])
     if axis is None:
         return None
-    indices = array_of(indices)
+    indices = array_of(args[1])
     [frozen] = jaxprs.bind(eqn, [table.base, indices])
 
     column = numbers.start_index_map.index(axis)
     indices = _widened(indices)
     rows = indices[..., column]
-    # In the other modes JAX gives no gradient to an index that is out of range.
-    if eqn.params["mode"] == lax.GatherScatterMode.CLIP:
-        rows = jnp.clip(rows, 0, table.base.shape[axis] - 1)
-    hit, slots = _locate(table.box[axis], rows)
+    nearest = jnp.clip(rows, 0, table.base.shape[axis] - 1)
+    hit, slots = _locate(table.box[axis], nearest)
+    # An index that is out of range stays so, and gets the value and gradient that its mode gives.
+    slots += jnp.sign(rows - nearest)
     indices = jnp.where(np.arange(indices.shape[-1]) == column, slots[..., None], indices)
     [live] = jaxprs.bind(
-        eqn, [table.whole_slices(axis), indices], unique_indices=False, indices_are_sorted=False
+        eqn, [_trained_rows(table, axis), indices], unique_indices=False, indices_are_sorted=False
     )
     return [Trained(jnp.where(jnp.expand_dims(hit, numbers.offset_dims), live, frozen))]
 
 
-def dynamic_slice(eqn: JaxprEqn, table: Value, *starts: Value) -> list[Value] | None:
-    """`table[i]` for a single index.
-
-    Picking a matrix out of a stack is left dense, because it is a loop over layers, whose
-    backward pass this would not shorten.
-    """
-    axis = _row_axis(table, range(len(starts)), eqn.params["slice_sizes"])
-    if axis is None or table.base.ndim > 2:
+def dynamic_slice(replay: Replay, eqn: JaxprEqn, args: list[Value], _: Any) -> list[Value] | None:
+    """`table[i]` for a single index."""
+    table, sizes = args[0], eqn.params["slice_sizes"]
+    indices = list(map(array_of, args[1:]))
+    if all(sizes[axis] == table.base.shape[axis] for axis in table.cut_axes):
+        fitted = tuple(map(min, sizes, table.live.shape))
+        [live] = jaxprs.bind(eqn, [table.live, *indices], slice_sizes=fitted)
+        return [replace(table, base=jaxprs.bind(eqn, [table.base, *indices])[0], live=live)]
+    axis = _row_axis(table, range(len(indices)), sizes)
+    if axis is None:
         return None
-    indices = [array_of(start) for start in starts]
+    if table.base.ndim > 2 and table.source in replay.loop_constants:
+        # This is a loop over layers, which computes a gradient for each that it picks.
+        replay.dense.setdefault(table.source, "dynamic_slice")
     [frozen] = jaxprs.bind(eqn, [table.base, *indices])
     indices = [_widened(index) for index in indices]
     row = jnp.clip(indices[axis], 0, table.base.shape[axis] - 1)
     hit, indices[axis] = _locate(table.box[axis], row)
-    [live] = jaxprs.bind(eqn, [table.whole_slices(axis), *indices])
+    [live] = jaxprs.bind(eqn, [_trained_rows(table, axis), *indices])
     return [Trained(jnp.where(hit, live, frozen))]
+
+
+def _trained_rows(table: Sliced, axis: int) -> Any:
+    return table.live_in(Region.along(table.base.shape, axis, table.box[axis]))
 
 
 def _row_axis(table: Value, indexed: Any, sizes: tuple[int, ...]) -> int | None:
     """An axis that is cut, and from which the lookup takes one position at a time."""
-    cut = table.region.cut_axes if isinstance(table, Sliced) else ()
+    cut = table.cut_axes if isinstance(table, Sliced) else ()
     return next((axis for axis in cut if axis in indexed and sizes[axis] == 1), None)
 
 

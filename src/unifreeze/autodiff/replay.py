@@ -1,27 +1,37 @@
 """Replays a jaxpr, keeping trained slices apart from their frozen arrays for as long as it can."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import jax
 from jax.extend.core import JaxprEqn
 
 from unifreeze.autodiff import jaxprs
 from unifreeze.autodiff.frozen import FROZEN_OUTSIDE
-from unifreeze.autodiff.values import Sliced, Trained, Value, array_of, trains
+from unifreeze.autodiff.values import Deferred, Sliced, Trained, Value, array_of, read, trains
+
+# A deferred layer stays so through the first, and is passed on into the second. The third need it
+# for their backward pass, but not their own result, so it costs nothing to have them read it again.
+_CHEAP = frozenset(
+    {"convert_element_type", "copy", "name", "pvary", "stop_gradient", "sharding_constraint"}
+    | {"transpose", "reshape", "squeeze", "broadcast_in_dim", "slice"}
+)
+_CALLS = frozenset({"jit", "remat", "scan"})
+_PRODUCTS = frozenset({"dot_general", "ragged_dot_general", "conv_general_dilated"})
 
 
 @dataclass
 class Replay:
-    """One pass over a loss.
-
-    `dense` collects, by parameter position, the first operation that needed a sliced array
-    whole. With `flatten`, every `jit` is opened, and not only those that are given a slice.
-    """
+    """One pass over a loss."""
 
     rules: Mapping[str, "PrimitiveRule"]
     flatten: bool = False
+    """Whether every `jit` is opened, and not only those that are given a slice."""
     dense: dict[int, str] = field(default_factory=dict)
+    """By parameter position, the first operation that needed a sliced array whole."""
+    loop_constants: frozenset[int] = frozenset()
+    """The sliced parameters that every turn of a loop around this place is given whole."""
 
     def run(self, jaxpr: Any, args: Sequence[Value], wanted: Sequence[bool]) -> list[Value]:
         """The results of `jaxpr`. Only those that are `wanted` need pass gradients."""
@@ -37,28 +47,56 @@ class Replay:
 
         return jaxprs.evaluate(jaxpr.eqns, env, jaxpr.outvars, apply)
 
+    def in_loop(self, constants: Sequence[Value]) -> "Replay":
+        """This pass, for the body of a loop that has these constants."""
+        sources = {value.source for value in constants if isinstance(value, Sliced)}
+        return replace(self, loop_constants=self.loop_constants | sources)
+
     def densify(self, value: Value, reason: str) -> Any:
+        value = read(value)
         if isinstance(value, Sliced):
             self.dense.setdefault(value.source, reason)
         return array_of(value)
 
     def _apply(self, eqn: JaxprEqn, args: list[Value], wanted: list[bool]) -> list[Value]:
         name = jaxprs.operation(eqn)
-        if name == "stop_gradient" and not self.flatten:
-            return jaxprs.bind(eqn, [_without_gradient(args[0])])
         if not any(wanted) and not eqn.effects:
             return jaxprs.bind(eqn, [_without_gradient(arg) for arg in args])
-        sliced = any(isinstance(arg, Sliced) for arg in args)
-        if name in self.rules and (sliced or (self.flatten and name == "jit")):
+        if name not in _CALLS and any(isinstance(arg, Deferred) for arg in args):
+            return self._apply_to_deferred(eqn, args, wanted)
+        if name == "stop_gradient" and not self.flatten:
+            return [_stopped(eqn, args[0])]
+        apart = any(isinstance(arg, Sliced | Deferred) for arg in args)
+        if name in self.rules and (apart or (self.flatten and name == "jit")):
             results = self.rules[name](self, eqn, args, wanted)
             if results is not None:
                 return results
         results = jaxprs.bind(eqn, [self.densify(arg, name) for arg in args])
         return [Trained(result) for result in results] if any(map(trains, args)) else results
 
+    def _apply_to_deferred(
+        self, eqn: JaxprEqn, args: list[Value], wanted: list[bool]
+    ) -> list[Value]:
+        def apply(args: list[Value]) -> list[Value]:
+            return self._apply(eqn, list(map(read, args)), wanted)
+
+        name = jaxprs.operation(eqn)
+        if name in _CHEAP and len(args) == 1:
+            return [args[0].then(lambda value: apply([value])[0])]
+        if name in _PRODUCTS and any(map(trains, args)):
+            return jax.checkpoint(apply, prevent_cse=False)(args)
+        return apply(args)
+
 
 def _without_gradient(value: Value) -> Any:
-    return value.base if isinstance(value, Sliced) else array_of(value)
+    value = read(value)
+    return value.base if isinstance(value, Sliced) and not value.stale else array_of(value)
+
+
+def _stopped(stop_gradient: JaxprEqn, value: Value) -> Value:
+    if isinstance(value, Sliced) and value.stale:
+        return value.map(lambda array: jaxprs.bind(stop_gradient, [array])[0])
+    return jaxprs.bind(stop_gradient, [_without_gradient(value)])[0]
 
 
 PrimitiveRule = Callable[[Replay, JaxprEqn, list[Value], list[bool]], list[Value] | None]

@@ -1,8 +1,8 @@
-"""Cuts a `scan` over partly trained stacks into one `scan` for each run of like layers."""
+"""Cuts a `scan` over partly trained stacks into one loop for each segment of its layers."""
 
-from collections.abc import Sequence
-from itertools import pairwise
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,15 +13,15 @@ from jax.extend.core import JaxprEqn
 
 from unifreeze.autodiff import jaxprs
 from unifreeze.autodiff.replay import Replay
-from unifreeze.autodiff.values import Sliced, Trained, Value, array_of, trains
+from unifreeze.autodiff.segments import Segment, segments
+from unifreeze.autodiff.values import Deferred, Sliced, Trained, Value, array_of, read, trains
 from unifreeze.regions.intervals import clip
-
-# Each segment compiles the body again. Five allow two separate runs of trained layers.
-_MAX_SEGMENTS = 5
 
 # A loop has to stack what its backward pass needs. Up to here, writing the layers out is faster
 # and smaller, and compiles in about the same time.
 _SHORT = 2
+
+CarryAndOutputs = tuple[list[Value], list[Value]]
 
 
 def cut_scan(
@@ -32,91 +32,126 @@ def cut_scan(
     if not all(isinstance(v.aval, ShapedArray) for v in eqn.invars[n_consts:]):
         return None
     carry = [
-        Trained(replay.densify(value, "scan")) if trains(value) else value
+        Trained(replay.densify(value, "scan")) if trains(value) else array_of(value)
         for value in args[n_consts : n_consts + n_carry]
     ]
-    wanted = [True] * n_carry + wanted[n_carry:]
-    order = -1 if eqn.params["reverse"] else 1
-
-    pieces = []
-    for start, stop in _segments(stacks, eqn.params["length"])[::order]:
-        carry, outputs = _run_segment(replay, eqn, consts, carry, stacks, start, stop, wanted)
-        pieces.append(outputs)
-    return [*carry, *map(_concatenate, zip(*pieces[::order], strict=True))]
+    scan = _Scan(replay.in_loop(consts), eqn, consts, [True] * n_carry + wanted[n_carry:])
+    carry, outputs = scan.run(carry, stacks, eqn.params["length"])
+    return [*carry, *outputs]
 
 
-def _segments(stacks: Sequence[Value], length: int) -> list[tuple[int, int]]:
-    runs = {run for stack in stacks if isinstance(stack, Sliced) for run in stack.box[0]}
-    edges = sorted({0, length}.union(*runs))
-    if len(edges) > _MAX_SEGMENTS + 1:
-        # The frozen ends are where most is saved.
-        edges = [*edges[:2], *edges[-2:]]
-    return list(pairwise(edges)) or [(0, 0)]
+class _Feed(NamedTuple):
+    """How a loop gets its layers of one stack."""
+
+    scanned: Any
+    """What the loop goes over, or `None`."""
+    layers: Callable[[Any, Any], Value]
+    """Gives one turn's layers, from the index of the first and that turn's share of `scanned`."""
+    trains: bool
 
 
-def _run_segment(
-    replay: Replay,
-    eqn: JaxprEqn,
-    consts: list[Value],
-    carry: list[Value],
-    stacks: list[Value],
-    start: int,
-    stop: int,
-    wanted: list[bool],
-) -> tuple[list[Value], list[Value]]:
-    """The carry after layers `start` to `stop`, and their stacked outputs."""
-    live = [_live_layers(replay, stack, start, stop) for stack in stacks]
-    differentiated = any(map(trains, [*consts, *carry, *live]))
+@dataclass(frozen=True)
+class _Scan:
+    replay: Replay
+    eqn: JaxprEqn
+    consts: list[Value]
+    wanted: list[bool]
 
-    def mark(arrays: Sequence[Any]) -> list[Value]:
-        return [Trained(array) if differentiated else array for array in arrays]
+    def run(self, carry: list[Value], stacks: list[Value], length: int) -> CarryAndOutputs:
+        """The carry after all the layers of `stacks`, and their stacked outputs."""
+        trained = [stack.box[0] for stack in map(read, stacks) if isinstance(stack, Sliced)]
+        order = -1 if self.eqn.params["reverse"] else 1
+        pieces = []
+        for segment in segments(trained, length)[::order]:
+            carry, outputs = self._run_segment(carry, stacks, segment)
+            pieces.append(outputs)
+        return carry, list(map(_concatenate, zip(*pieces[::order], strict=True)))
 
-    def step(carry: list[Any], layer: tuple[Any, list[Value]]) -> tuple[list[Any], list[Any]]:
-        index, values = layer
-        # Slicing a frozen stack before the loop would copy it, so the loop reads it in place.
-        values = [
-            _layer(stack, index) if value is None else value
-            for stack, value in zip(stacks, values, strict=True)
-        ]
-        results = replay.run(eqn.params["jaxpr"], [*consts, *mark(carry), *values], wanted)
+    def _run_segment(
+        self, carry: list[Value], stacks: list[Value], segment: Segment
+    ) -> CarryAndOutputs:
+        feeds = [_feed(self.replay, stack, segment) for stack in stacks]
+        differentiated = any(map(trains, [*self.consts, *carry])) or any(x.trains for x in feeds)
+        is_short = differentiated and self._is_short(segment)
+        # `precompute` stores part of a layer that is written out, and has to see its products.
+        defers = differentiated and not (is_short and self.replay.flatten)
+
+        def mark(arrays: Sequence[Any]) -> list[Value]:
+            return [Trained(array) if differentiated else array for array in arrays]
+
+        def turn(carry: list[Any], given: tuple[Any, list[Any]]) -> tuple[list[Any], list[Any]]:
+            index, shares = given
+            layers = [feed.layers(index, share) for feed, share in zip(feeds, shares, strict=True)]
+            layers = layers if defers else list(map(read, layers))
+            if segment.period == 1:
+                return self._run_layer(mark(carry), layers)
+            last, outputs = self.run(mark(carry), layers, segment.period)
+            return list(map(array_of, last)), list(map(array_of, outputs))
+
+        last, outputs = (_written_out if is_short else lax.scan)(
+            turn,
+            list(map(array_of, carry)),
+            (np.arange(*segment, dtype=np.int32), [feed.scanned for feed in feeds]),
+            reverse=self.eqn.params["reverse"],
+            unroll=self.eqn.params["unroll"] if segment.period == 1 else 1,
+        )
+        if segment.period > 1:
+            outputs = [lax.collapse(output, 0, 2) for output in outputs]
+        return mark(last), mark(outputs)
+
+    def _run_layer(self, carry: list[Value], layer: list[Value]) -> tuple[list[Any], list[Any]]:
+        args = [*self.consts, *carry, *layer]
+        results = self.replay.run(self.eqn.params["jaxpr"], args, self.wanted)
         arrays = [
-            replay.densify(result, "scan") if keep else array_of(result)
-            for result, keep in zip(results, wanted, strict=True)
+            self.replay.densify(result, "scan") if keep else array_of(result)
+            for result, keep in zip(results, self.wanted, strict=True)
         ]
         return arrays[: len(carry)], arrays[len(carry) :]
 
-    run = _written_out if differentiated and _is_short(eqn, stop - start) else lax.scan
-    last, outputs = run(
-        step,
-        [array_of(value) for value in carry],
-        (np.arange(start, stop, dtype=np.int32), live),
-        reverse=eqn.params["reverse"],
-        unroll=eqn.params["unroll"],
-    )
-    return mark(last), mark(outputs)
+    def _is_short(self, segment: Segment) -> bool:
+        # Outside a loop the compiler may undo a `remat` that relies on being in one.
+        return 0 < segment.stop - segment.start <= _SHORT and not any(
+            jaxprs.operation(inner) == "remat" and jaxprs.prevents_cse(inner) is not True
+            for inner in jaxprs.nested(self.eqn)
+        )
 
 
-def _live_layers(replay: Replay, stack: Value, start: int, stop: int) -> Trained | None:
-    """Layers `start` to `stop` of a stack, or `None` if they are frozen."""
-    if isinstance(stack, Trained):
-        return Trained(lax.slice_in_dim(stack.array, start, stop))
-    if not isinstance(stack, Sliced) or not clip(stack.box[0], start, stop):
-        return None
-    rest = stack.base.shape[1:]
-    return Trained(replay.densify(stack.window((start, *(0 for _ in rest)), (stop, *rest)), "scan"))
+def _feed(replay: Replay, stack: Value, segment: Segment) -> _Feed:
+    value, (start, stop, period) = read(stack), segment
+    length, *rest = (value.base if isinstance(value, Sliced) else array_of(value)).shape
+    # Slicing a frozen stack before the loop would copy it, so the loop reads it in place.
+    in_place = isinstance(stack, Deferred) or segment != Segment(0, length)
 
+    def by_turn(layers: Any) -> Any:
+        return layers if period == 1 else layers.reshape(segment.turns, -1, *layers.shape[1:])
 
-def _layer(stack: Value, index: Any) -> Any:
-    array = stack.base if isinstance(stack, Sliced) else stack
-    return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
+    def frozen_layers(stack: Value, index: Any) -> Any:
+        base = value.base if isinstance(value := read(stack), Sliced) else array_of(value)
+        layers = lax.dynamic_slice_in_dim(base, index, period, allow_negative_indices=False)
+        return lax.squeeze(layers, (0,)) if period == 1 else layers
 
+    if isinstance(value, Trained):
+        part = Trained(lax.slice_in_dim(value.array, start, stop))
+    elif isinstance(value, Sliced) and clip(value.box[0], start, stop):
+        part = value.window((start, *(0 for _ in rest)), (stop, *rest))
+    elif in_place:
+        return _Feed(
+            None, lambda i, _: Deferred((stack, i), lambda x: frozen_layers(*x), False), False
+        )
+    else:
+        return _Feed(value, lambda _, layer: layer, False)
 
-def _is_short(eqn: JaxprEqn, layers: int) -> bool:
-    # Outside a loop the compiler may undo a `remat` that relies on being in one.
-    return 0 < layers <= _SHORT and not any(
-        jaxprs.operation(inner) == "remat" and jaxprs.prevents_cse(inner) is not True
-        for inner in jaxprs.nested(eqn)
-    )
+    if isinstance(part, Trained) or (period == 1 and 0 in part.cut_axes):
+        return _Feed(by_turn(replay.densify(part, "scan")), lambda _, x: Trained(x), True)
+    box = part.box[1:] if period == 1 else (clip(part.box[0], 0, period), *part.box[1:])
+    if not in_place:
+        return _Feed((part.base, part.live), lambda _, x: part.with_box(*x, box), True)
+
+    def layers(inputs: tuple[Value, Any, Any]) -> Value:
+        stack, index, live = inputs
+        return part.with_box(frozen_layers(stack, index), live, box)
+
+    return _Feed(by_turn(part.live), lambda i, x: Deferred((stack, i, x), layers, True), True)
 
 
 def _written_out(step: Any, carry: Any, layers: Any, *, reverse: bool, unroll: int) -> Any:

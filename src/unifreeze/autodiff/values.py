@@ -1,15 +1,18 @@
 """The values that a loss is replayed with: a plain array is frozen, the others say what trains."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import jax
 from jax import lax
 
-from unifreeze.regions.intervals import Box, clip, count_before, merged
+from unifreeze.regions.intervals import Box, Cuts, clip, count_before
 from unifreeze.regions.region import Region
+
+Value = Any
+"""A frozen array, a `Trained`, a `Sliced` or a `Deferred`."""
 
 
 @jax.tree_util.register_dataclass
@@ -23,79 +26,113 @@ class Trained:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Sliced:
-    """An array of which only a box trains.
-
-    `base` is the whole array and passes no gradient; `live` repeats its values inside `box`, and
-    does. `source` is the position of the parameter that this came from.
-    """
+    """An array of which only a box trains. `live` is that box, joined, and `base` gives the rest."""
 
     base: Any
     live: Any
-    box: Box = field(metadata={"static": True})
+    cuts: Cuts = field(metadata={"static": True})
+    """The box, without the axes that it takes whole. So those are free to change their lengths."""
     source: int = field(metadata={"static": True})
+    """The position of the parameter that this came from."""
+    stale: bool = field(metadata={"static": True})
+    """Whether `base` holds old values in the box. If it does not, it repeats `live` there."""
+
+    @property
+    def box(self) -> Box:
+        cuts = dict(self.cuts)
+        return tuple(cuts.get(axis, ((0, n),)) for axis, n in enumerate(self.base.shape))
 
     @property
     def region(self) -> Region:
         return Region(self.base.shape, (self.box,))
 
+    @property
+    def cut_axes(self) -> tuple[int, ...]:
+        return tuple(axis for axis, _ in self.cuts)
+
     def map(self, fn: Callable[[Any], Any]) -> "Sliced":
-        return Sliced(fn(self.base), fn(self.live), self.box, self.source)
+        return replace(self, base=fn(self.base), live=fn(self.live))
+
+    def with_box(self, base: Any, live: Any, box: Box) -> Value:
+        """Another value that comes from the same parameter."""
+        return _boxed(base, live, box, self.source, self.stale)
 
     def dense(self) -> Any:
         """An ordinary array, whose gradient is computed in full and then cut."""
+        if self.stale:
+            return self.region.put(self.base, self.live)
         return _overlay(self.region, self.base, self.live)
 
-    def window(self, starts: Sequence[int], stops: Sequence[int]) -> "Value":
+    def window(self, starts: Sequence[int], stops: Sequence[int]) -> Value:
         """`lax.slice` of this value."""
         base = lax.slice(self.base, starts, stops)
         box = tuple(map(clip, self.box, starts, stops))
         if not all(box):
             return base
         first, last = (list(map(count_before, self.box, ends)) for ends in (starts, stops))
-        live = lax.slice(self.live, first, last)
-        return Trained(live) if live.shape == base.shape else Sliced(base, live, box, self.source)
+        return self.with_box(base, lax.slice(self.live, first, last), box)
 
-    def whole_slices(self, axis: int) -> Any:
-        """The slices along `axis` that hold something live, joined."""
+    def slab(self, axis: int) -> Value:
+        """The slices along a cut `axis` that hold something live, joined."""
+        if len(self.cuts) == 1:
+            return Trained(self.live)
         rows = Region.along(self.base.shape, axis, self.box[axis])
-        return _enlarge(self.region, rows, self.base, self.live)
+        return self.with_box(rows.take(self.base), self.live, self.region.within(rows).boxes[0])
+
+    def live_in(self, box: Region) -> Any:
+        """The values in a box that holds this one's, joined."""
+        return _enlarge(self.region, box, self.base, self.live)
 
 
-Value = Any
-"""A frozen array, a `Trained` or a `Sliced`."""
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Deferred:
+    """A layer of a stack, which is read only where it is used.
+
+    The backward pass can then read it again. Otherwise a loop would keep a copy of each layer.
+    """
+
+    inputs: Any
+    make: Callable[[Any], Value] = field(metadata={"static": True})
+    trains: bool = field(metadata={"static": True})
+
+    def then(self, change: Callable[[Value], Value]) -> "Deferred":
+        return replace(self, make=lambda inputs: change(self.make(inputs)))
 
 
-def value_of(array: Any, live: Any, region: Region, source: int) -> Value:
+def value_of(array: Any, live: Any, region: Region, source: int, *, stale: bool = False) -> Value:
     """The value for `array`, whose `region` trains and is given, joined, as `live`."""
     if region.whole:
         return Trained(live)
     # An L shape, say, is widened to the box around it.
-    box = tuple(merged(sum(runs, ())) for runs in zip(*region.boxes, strict=True))
-    return Sliced(array, _enlarge(region, Region(region.shape, (box,)), array, live), box, source)
+    box = region.enclosing_box
+    return _boxed(array, _enlarge(region, box, array, live), box.boxes[0], source, stale)
+
+
+def read(value: Value) -> Value:
+    """`value`, which is no longer deferred."""
+    return value.make(value.inputs) if isinstance(value, Deferred) else value
 
 
 def trains(value: Value) -> bool:
-    return isinstance(value, Trained | Sliced)
+    return value.trains if isinstance(value, Deferred) else isinstance(value, Trained | Sliced)
 
 
 def array_of(value: Value) -> Any:
+    value = read(value)
     if isinstance(value, Sliced):
         return value.dense()
     return value.array if isinstance(value, Trained) else value
 
 
-def _enlarge(region: Region, box_around: Region, array: Any, live: Any) -> Any:
-    """`box_around` of `array`, joined, with `live` in the place of `region`."""
-    if region == box_around:
-        return live
-    boxes = tuple(
-        tuple(
-            merged((count_before(outer, a), count_before(outer, b)) for a, b in runs)
-            for runs, outer in zip(box, box_around.boxes[0], strict=True)
-        )
-        for box in region.boxes
-    )
-    return Region(box_around.joined_shape, boxes).put(box_around.take(array), live)
+def _boxed(base: Any, live: Any, box: Box, source: int, stale: bool) -> Value:
+    cuts = tuple((axis, box[axis]) for axis in Region(base.shape, (box,)).cut_axes)
+    return Sliced(base, live, cuts, source, stale) if cuts else Trained(live)
+
+
+def _enlarge(region: Region, box: Region, array: Any, live: Any) -> Any:
+    """`box` of `array`, joined, with `live` in the place of `region`."""
+    return live if region == box else region.within(box).put(box.take(array), live)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

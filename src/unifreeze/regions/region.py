@@ -13,7 +13,7 @@ from jax import lax
 from jax.core import Tracer
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, auto_axes
 
-from unifreeze.regions.intervals import Box, Intervals, Layer, positions
+from unifreeze.regions.intervals import Box, Intervals, Layer, count_before, merged, positions
 from unifreeze.text import abridged
 
 # Up to here a few copies of contiguous memory beat one gather or scatter.
@@ -66,13 +66,38 @@ class Region:
     def whole(self) -> bool:
         return self.joined_shape == self.shape
 
+    @property
+    def enclosing_box(self) -> "Region":
+        """The smallest region of one box that holds this one."""
+        box = tuple(merged(sum(runs, ())) for runs in zip(*self.boxes, strict=True))
+        return Region(self.shape, (box,))
+
+    def within(self, outer: "Region") -> "Region":
+        """The same elements in the joined array of `outer`, a single box that holds them."""
+        boxes = tuple(
+            tuple(
+                merged((count_before(kept, a), count_before(kept, b)) for a, b in runs)
+                for runs, kept in zip(box, outer.boxes[0], strict=True)
+            )
+            for box in self.boxes
+        )
+        return Region(outer.joined_shape, boxes)
+
+    def joined_sharding(self, sharding: NamedSharding) -> NamedSharding:
+        """The sharding of this region, joined, in an array that has `sharding`."""
+        return _fitted(sharding, self.joined_shape if len(self.boxes) == 1 else ())
+
     def take(self, array: Any) -> Any:
-        """This region of `array`, joined."""
+        """This region of `array`, joined. Of a shape it gives a shape."""
         if self.whole:
             return array
+        if isinstance(array, jax.ShapeDtypeStruct):
+            sharding = array.sharding
+            if isinstance(sharding, NamedSharding):
+                sharding = self.joined_sharding(sharding)
+            return array.update(shape=self.joined_shape, sharding=sharding)
         if sharding := self._awkward_sharding(array):
-            result = _fitted(sharding, self.joined_shape if len(self.boxes) == 1 else ())
-            return _automatically(Region.take, result, self, array)
+            return _automatically(Region.take, self.joined_sharding(sharding), self, array)
         taken = [_take(array, box) for box in self.boxes]
         return taken[0] if len(taken) == 1 else jnp.concatenate([part.ravel() for part in taken])
 

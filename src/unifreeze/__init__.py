@@ -1,6 +1,7 @@
 """One line says what trains, in Haiku, Flax, Equinox and PyTorch."""
 
 from unifreeze.autodiff.gradients import dense_arrays, grad, value_and_grad
+from unifreeze.autodiff.on_parts import on_parts
 from unifreeze.autodiff.precompute import precompute
 from unifreeze.backends.protocol import Backend, Contents, Entry, ForeignArray, NormLayers
 from unifreeze.backends.registry import register_backend
@@ -65,6 +66,7 @@ __all__ = [
     "hold_norms",
     "labels",
     "mask",
+    "on_parts",
     "optimizer",
     "param_groups",
     "partition",

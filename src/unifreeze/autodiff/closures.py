@@ -25,15 +25,22 @@ def trace_for_later(
     `varying` holds the positions, among all the arrays, of those that may be asked for a gradient.
     """
     traced = jax.make_jaxpr(fn)(*types)
-    eqns = (inner for eqn in jaxprs.opened(traced)[0].eqns for inner in jaxprs.nested(eqn))
-    if not any(map(_closes_over_a_tracer, eqns)):
+    if not closes_over_tracers(traced):
         return traced
     return jax.make_jaxpr(lambda *args: _with_backward_pass(fn, args, varying))(*types)
 
 
-def _closes_over_a_tracer(eqn: JaxprEqn) -> bool:
+def closes_over_tracers(traced: Any, alive: Sequence[Any] = ()) -> bool:
+    """Whether a custom derivative in this jaxpr closes over a tracer, other than those `alive`."""
+    eqns = (inner for eqn in jaxprs.opened(traced)[0].eqns for inner in jaxprs.nested(eqn))
+    known = set(map(id, alive))
+    return any(id(tracer) not in known for eqn in eqns for tracer in _closed_over(eqn))
+
+
+def _closed_over(eqn: JaxprEqn) -> list[Any]:
+    """The tracers that the derivative of `eqn` reads, or the error that stands for one."""
     if not jaxprs.operation(eqn).lower().startswith("custom"):
-        return False
+        return []
     # What the function itself closes over comes first, and may not be differentiated.
     first = eqn.params.get("num_consts", 0)
 
@@ -44,8 +51,8 @@ def _closes_over_a_tracer(eqn: JaxprEqn) -> bool:
     try:
         traced = jax.make_jaxpr(backward)([atom.aval for atom in eqn.invars])
     except Exception as error:  # A frozen layer need not have a derivative at all.
-        return isinstance(error, jax.errors.UnexpectedTracerError)
-    return any(isinstance(value, Tracer) for value in traced.consts)
+        return [error] if isinstance(error, jax.errors.UnexpectedTracerError) else []
+    return [value for value in traced.consts if isinstance(value, Tracer)]
 
 
 def _inexact(arrays: Sequence[Any], positions: Collection[int]) -> dict[int, Any]:

@@ -6,8 +6,9 @@ does not trace `rest` again when only the spec around it changes.
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
-from typing import Any
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from jax.core import Tracer
 from jax.extend.core import Primitive
@@ -18,17 +19,30 @@ from unifreeze.planning.plan import Plan
 from unifreeze.regions.grid import minus
 from unifreeze.regions.region import Region
 from unifreeze.view.paths import Path
+from unifreeze.view.view import View
 
 FROZEN_OUTSIDE = Primitive("frozen_outside")
 """Gives its argument. When it is differentiated, it runs `check`."""
 
-_asked: contextvars.ContextVar[Plan | None] = contextvars.ContextVar("asked", default=None)
+
+class Asked(NamedTuple):
+    """What a gradient is computed for."""
+
+    view: View
+    trained: Sequence[Region | None]
+    origin: str
+    """What says so, in words."""
+
+
+_asked: contextvars.ContextVar[Callable[[], Asked] | None] = contextvars.ContextVar(
+    "asked", default=None
+)
 
 
 @contextlib.contextmanager
-def differentiating(plan: Plan) -> Iterator[None]:
-    """Around the computation of the gradients of what trains in `plan`."""
-    token = _asked.set(plan)
+def differentiating(asked: Callable[[], Asked]) -> Iterator[None]:
+    """Around the computation of a gradient. `asked` is called only if there is a guard in it."""
+    token = _asked.set(functools.cache(asked))
     try:
         yield
     finally:
@@ -46,8 +60,9 @@ def guarded(array: Any, plan: Plan, i: int) -> Any:
 
 def check(shape: tuple[int, ...], *, address: Path, region: Region | None) -> None:
     """Raise if the gradient that is being computed needs more of this array than `region`."""
-    if (asked := _asked.get()) is None:
+    if (ask := _asked.get()) is None:
         return
+    asked = ask()
     beyond = {
         i: wanted if region is None else minus(wanted, [region])
         for i, wanted in enumerate(asked.trained)
@@ -60,7 +75,7 @@ def check(shape: tuple[int, ...], *, address: Path, region: Region | None) -> No
     if beyond and None not in beyond.values():
         i, part = next(iter(beyond.items()))
         raise SpecError(
-            f"'{asked.view.path(i)}{part}' trains under {str(asked.rules)!r}, but precompute was "
+            f"'{asked.view.path(i)}{part}' trains under {asked.origin}, but precompute was "
             "given a spec that freezes it, so its gradient would be zero. Call precompute again "
             "with this spec, and run the new trunk. Given a whole spec with stages, it serves "
             "them all."

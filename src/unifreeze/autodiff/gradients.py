@@ -12,11 +12,12 @@ import numpy as np
 from unifreeze.autodiff import frozen
 from unifreeze.autodiff.arrays import split_arrays
 from unifreeze.autodiff.differentiate import Differentiated, differentiate
-from unifreeze.autodiff.scanned_axes import check_layer_axes, inferred_layers
+from unifreeze.autodiff.scanned_axes import check_layer_axes
 from unifreeze.autodiff.writes import only_passed_along
 from unifreeze.backends import mutable
 from unifreeze.backends.flat import FlatModel, flatten, zero
-from unifreeze.planning.arguments import model_and_others
+from unifreeze.planning.arguments import model_and_others, refuse_function_of_halves
+from unifreeze.planning.guessed_layers import guessed_layers
 from unifreeze.planning.plan import Plan, SpecLike, bind, parsed
 from unifreeze.view.view import View
 
@@ -49,6 +50,7 @@ def value_and_grad(
         A function with the arguments of `fn`, which gives `(value, gradients)`. The gradients have
         the model's structure and full shapes, and are zero where it is frozen.
     """
+    refuse_function_of_halves(fn, "value_and_grad")
     compiled = parsed(spec)
     plans: dict[View, Plan] = {}
 
@@ -120,7 +122,7 @@ def dense_arrays(
     backend: str | None = None,
     **kwargs: Any,
 ) -> dict[str, str]:
-    """The partly trained arrays for which `value_and_grad` also computes frozen gradients.
+    """The partly trained arrays that `value_and_grad` and `on_parts` have to treat as a whole.
 
     Use it when a slice saves less than you expected. The result of training is the same; only time
     and memory are lost. Unlike `grad`, this answers at once and makes no function.
@@ -129,9 +131,9 @@ def dense_arrays(
         >>> import jax.numpy as jnp, unifreeze
         >>> params = {"body": {"kernel": jnp.ones((4, 4))}, "head": {"kernel": jnp.ones((4, 2))}}
         >>> def loss(params, x):
-        ...     return (x @ params["body"]["kernel"] @ params["head"]["kernel"]).sum()
-        >>> unifreeze.dense_arrays(loss, params, "train head.kernel[:, -1]", jnp.ones(4))
-        {'head.weight': 'dot_general'}
+        ...     return (x @ params["body"]["kernel"] @ jnp.tanh(params["head"]["kernel"])).sum()
+        >>> unifreeze.dense_arrays(loss, params, "train *.kernel[:, -1]", jnp.ones(4))
+        {'head.weight': 'tanh'}
 
     Args:
         fn: The loss. It is traced and never run, so shapes will do in place of arrays.
@@ -145,6 +147,7 @@ def dense_arrays(
     Returns:
         Each such array's path, with the operation that needs it whole.
     """
+    refuse_function_of_halves(fn, "dense_arrays")
     flat, plan = bind(params, spec, backend)
     kinds = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
     arguments, others = split_arrays((args, kwargs), kinds)
@@ -180,8 +183,11 @@ def _differentiate(
         jnp.asarray(value) if pieces else value
         for value, pieces in zip(flat.values, plan.pieces, strict=True)
     ]
-    check = functools.partial(check_layer_axes, plan) if inferred_layers(plan) else None
-    with frozen.differentiating(plan):
+    guesses = guessed_layers(plan)
+    check = functools.partial(check_layer_axes, guesses) if guesses else None
+    with frozen.differentiating(
+        lambda: frozen.Asked(plan.view, plan.trained, repr(str(plan.rules)))
+    ):
         result = differentiate(of_leaves, values, plan.trained, check)
     aux, changes, replaced = result.aux
     unchanged = only_passed_along(replaced, lambda: of_leaves(values)[1][-1])

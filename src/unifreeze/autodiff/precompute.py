@@ -10,6 +10,7 @@ from unifreeze.autodiff.trunk import Split, take_lives
 from unifreeze.autodiff.trunk_traces import TrunkTraces
 from unifreeze.backends import mutable
 from unifreeze.errors import SpecError
+from unifreeze.planning.arguments import refuse_function_of_halves
 from unifreeze.planning.plan import SpecLike, bind
 
 
@@ -45,6 +46,7 @@ def precompute(
         frozen parts of `params` are those given here. Outside `jax.jit`, `rest` checks that.
         `trunk` is already under `jax.jit`.
     """
+    refuse_function_of_halves(fn, "precompute")
     flat, plan = bind(params, spec, backend)
     mutable.refuse_refs(flat)
     traces, latest = TrunkTraces(fn), LatestModel(params, plan, backend)

@@ -88,8 +88,9 @@ def _shard_map(replay: Replay, eqn: JaxprEqn, args: list[Value], wanted: list[bo
     def body(*shards: Value) -> tuple[Value, ...]:
         results = replay.run(params["jaxpr"], shards, wanted)
         return tuple(
-            Trained(replay.densify(result, "shard_map")) if keep and trains(result) else
-            array_of(result)
+            Trained(replay.densify(result, "shard_map"))
+            if keep and trains(result)
+            else array_of(result)
             for result, keep in zip(results, wanted, strict=True)
         )
 

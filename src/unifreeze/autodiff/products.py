@@ -110,7 +110,7 @@ def _product(multiply: Multiply, roles: list[_Role], weight: Value, other: Any) 
 def _on_automatic_axes(
     eqn: JaxprEqn, compute: Callable[..., Any], *args: Value
 ) -> list[Value] | None:
-    """The result of `compute`. Shardings in types would not follow a slice, so they are set aside."""
+    """The result of `compute`. Shardings in types cannot follow a slice, so they are set aside."""
     sharding = eqn.outvars[0].aval.sharding
     specs = [jax.typeof(array).sharding.spec for array in jax.tree.leaves(args)]
     if any(spec.unreduced or spec.reduced for spec in [*specs, sharding.spec]):

@@ -60,8 +60,8 @@ def _between(value: Sliced, axis: int, start: int, stop: int) -> Value:
 def reshape(_: Replay, eqn: JaxprEqn, args: list[Value], __: Any) -> list[Value] | None:
     """Also for `squeeze`, and for a `broadcast_in_dim` that only adds axes of length 1."""
     value, shape = args[0], eqn.outvars[0].aval.shape
-    reorders = eqn.primitive.name == "reshape" and eqn.params["dimensions"] is not None
-    if reorders or len(args) != 1 or math.prod(shape) != value.base.size:
+    order = list(eqn.params.get("dimensions") or eqn.params.get("broadcast_dimensions", ()))
+    if order != sorted(order) or math.prod(shape) != value.base.size:
         return None
     boxes = _matching_boxes(value.region, shape)
     if boxes is None or (after := Region(shape, (boxes[1],))).whole:

@@ -1,15 +1,14 @@
 """Holds the axis on which layers were inferred to lie against the loops of a traced loss."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from unifreeze.autodiff import jaxprs
 from unifreeze.errors import SelectorError
-from unifreeze.planning.plan import Plan
-from unifreeze.view.stacks import Stack
+from unifreeze.planning.halves import GuessedLayers
 
 Origin = tuple[int, tuple[int, ...]]
 """Which leaf a value is, and which of that leaf's axes it has, in its own order."""
@@ -20,47 +19,37 @@ _SAME_AXES = frozenset(
 )
 
 
-def inferred_layers(plan: Plan) -> dict[int, Stack]:
-    """The leaves that the plan cuts into layers on an axis that the spec has not declared."""
-    return {
-        i: stack
-        for i, pieces in enumerate(plan.pieces)
-        if len(pieces) > 1
-        for stack in plan.outline.stacks.of(plan.view.node(i)).stacks
-        if stack.may_count_layers and stack.evidence != "declared"
-        if any(stack.axis % len(x.region.shape) in x.region.cut_axes for x in pieces)
-    }
-
-
-def check_layer_axes(plan: Plan, traced: Any, leaves: Sequence[int]) -> None:
-    """Raise if the plan cuts an array into layers on one axis, and loops scan only others.
+def check_layer_axes(
+    guesses: Mapping[int, GuessedLayers], traced: Any, leaves: Sequence[int]
+) -> None:
+    """Raise if an array is cut into layers on one axis, and loops scan only others.
 
     Args:
-        plan: What trains.
+        guesses: What is to be checked, by the position of the leaf.
         traced: The jaxpr of the loss, or of its derivative.
-        leaves: The leaf of the plan that each of its first inputs is.
+        leaves: The leaf that each of its first inputs is.
     """
-    stacks, (jaxpr, _) = inferred_layers(plan), jaxprs.opened(traced)
-    shapes = {i: plan.view.leaves[i].shape for i in stacks}
-    inputs = zip(jaxpr.invars, leaves, strict=False)
-    known = {var: (i, tuple(range(len(shapes[i])))) for var, i in inputs if i in stacks}
+    jaxpr, _ = jaxprs.opened(traced)
+    inputs: dict[int, Any] = {
+        i: var for var, i in zip(jaxpr.invars, leaves, strict=False) if i in guesses
+    }
+    known = {var: (i, tuple(range(var.aval.ndim))) for i, var in inputs.items()}
     scanned: dict[int, set[int]] = defaultdict(set)
     if known:
         _follow(jaxpr, known, scanned)
     for i, axes in scanned.items():
-        stack = stacks[i]
-        nested = plan.outline.stacks.of(plan.view.node(i)).stacks
-        if any(x.may_count_layers and x.axis % len(shapes[i]) in axes for x in nested):
+        guess = guesses[i]
+        if not axes.isdisjoint(guess.layer_axes):
             continue
         # The last axis has another number in each array.
-        found = {j: min(scanned[j]) for j in scanned if stacks[j] == stack}
-        is_last = all(axis == len(shapes[j]) - 1 for j, axis in found.items())
-        real = stack._replace(axis=-1 if is_last and len(set(found.values())) > 1 else found[i])
+        found = {j: min(scanned[j]) for j in scanned if guesses[j].stack == guess.stack}
+        is_last = all(axis == inputs[j].aval.ndim - 1 for j, axis in found.items())
+        real = -1 if is_last and len(set(found.values())) > 1 else found[i]
         raise SelectorError(
-            f"the layers of '{plan.view.path(i)}' {shapes[i]} were taken to lie on axis "
-            f"{stack.axis}, but the loss scans its axis {found[i]}. Add the line "
-            f"'{real.declaration}' if that loop runs the layers, or '{stack.declaration}' if it "
-            "does not."
+            f"the layers of '{guess.path}' {inputs[i].aval.shape} were taken to lie on axis "
+            f"{guess.axis}, but the loss scans its axis {found[i]}. Add the line "
+            f"'stacked {guess.stack} axis {real}' if that loop runs the layers, or "
+            f"'stacked {guess.stack} axis {guess.axis}' if it does not."
         )
 
 

@@ -17,6 +17,7 @@ from unifreeze.autodiff.trunk import Split, split
 from unifreeze.autodiff.writes import only_passed_along
 from unifreeze.backends import mutable
 from unifreeze.backends.flat import FlatModel
+from unifreeze.planning.guessed_layers import guessed_layers
 from unifreeze.planning.plan import Plan, bind
 
 
@@ -71,7 +72,7 @@ class TracedModel:
         first_fresh = len(self.arrays) + len(batch.types)
         varying = [*trained, *range(first_fresh, first_fresh + len(fresh.types))]
         traced = trace_for_later(on_arrays, types, varying)
-        check_layer_axes(self._plan, traced, self._positions)
+        check_layer_axes(guessed_layers(self._plan), traced, self._positions)
         return split(traced, types, self.regions, self._state, written), result_trees[0]
 
 

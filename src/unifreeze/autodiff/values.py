@@ -26,7 +26,7 @@ class Trained:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Sliced:
-    """An array of which only a box trains. `live` is that box, joined, and `base` gives the rest."""
+    """An array of which only a box trains. `live` is that box, joined; `base` has the rest."""
 
     base: Any
     live: Any

@@ -14,6 +14,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from unifreeze.autodiff import jaxprs
 from unifreeze.backends.mutable import Place, Replaced
+from unifreeze.view.leaf import key_data
 
 _SAME_VALUE = frozenset({"copy", "name", "sharding_constraint", "reshard"})
 
@@ -23,7 +24,7 @@ def only_passed_along(replaced: Replaced, run_again: Callable[[], Replaced]) -> 
 
     If those values are not known yet, the loss is traced once more, with `run_again`.
     """
-    same: Callable[[Any, Any], bool] = np.array_equal
+    same: Callable[[Any, Any], bool] = _equal_values
     if any(isinstance(x, Tracer) for x in jax.tree.leaves(replaced)):
         try:
             traced, shapes = jax.make_jaxpr(run_again, return_shape=True)()
@@ -36,6 +37,10 @@ def only_passed_along(replaced: Replaced, run_again: Callable[[], Replaced]) -> 
         for place, (old, new) in replaced.items()
         if len(old) == len(new) and all(map(same, old, new))
     }
+
+
+def _equal_values(old: Any, new: Any) -> bool:
+    return np.array_equal(key_data(old), key_data(new))
 
 
 class _Origin(NamedTuple):

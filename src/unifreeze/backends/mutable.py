@@ -75,6 +75,11 @@ def absorb(tree: Any, changes: Changes) -> None:
         backend_named(name).write_state(_objects(tree)[name], changed)
 
 
+def can_change(tree: Any) -> bool:
+    """Whether `tree` holds an object that changes in place."""
+    return bool(_objects(tree))
+
+
 def refuse_refs(flat: FlatModel) -> None:
     """Raise if a parameter is a `jax.Ref`, which `jax.grad` and optax do not take either."""
     for i, value in enumerate(flat.values):

@@ -29,15 +29,28 @@ class Visit(NamedTuple):
     """Whether a wrapper above it marks it as fixed."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Structure:
-    """A tree without its leaves."""
+    """A tree without its leaves. Two readings of one model give equal ones."""
 
     rebuild: Callable[[list[Any]], Any]
     as_pytree: Callable[[list[Any]], Any] | None
     """Set if the container cannot stand in for itself in JAX's tree functions."""
     children: "tuple[Structure | int | None, ...]"
     """`None` stands for the next leaf, and a number for that earlier leaf once more."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Structure) and self._compared == other._compared
+
+    def __hash__(self) -> int:
+        return len(self.children)
+
+    @property
+    def _compared(self) -> tuple[Any, ...]:
+        # Two methods are equal only if they are bound to the very same object.
+        methods = (self.rebuild, self.as_pytree)
+        owners = (getattr(method, "__self__", method) for method in methods)
+        return *owners, *(getattr(method, "__name__", None) for method in methods), self.children
 
     @property
     def is_pytree(self) -> bool:

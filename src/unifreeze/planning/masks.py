@@ -4,7 +4,7 @@ from typing import Any
 
 from unifreeze.backends.flat import FlatModel, flatten
 from unifreeze.errors import SpecError, warn
-from unifreeze.planning.plan import SpecLike, bind
+from unifreeze.planning.plan import SpecLike, is_trainable_half, plan_of_whole
 from unifreeze.spec.syntax import FROZEN
 
 
@@ -81,10 +81,12 @@ def mask(params: Any, spec: SpecLike, *, backend: str | None = None) -> Any:
 def _labels(
     params: Any, spec: SpecLike, backend: str | None, exact: bool
 ) -> tuple[FlatModel, list[str]]:
-    flat, plan = bind(params, spec, backend, shapes_only=True)
+    flat, plan = flatten(params, backend), plan_of_whole(params, spec, backend)
+    is_half = plan is spec and is_trainable_half(flat.view, plan)
     found = []
-    for i, pieces in enumerate(plan.pieces):
-        names = {piece.label for piece in pieces} or {FROZEN}
+    for i in (plan.view.index[leaf.address] for leaf in flat.view.leaves):
+        names = {piece.label for piece in plan.pieces[i]} - {FROZEN if is_half else None}
+        names = names or {FROZEN}
         if len(names) > 1 and (exact or FROZEN in names):
             raise SpecError(
                 f"the spec cuts the array '{plan.view.path(i)}', but a label is for a whole "

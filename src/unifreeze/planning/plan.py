@@ -11,9 +11,17 @@ import numpy as np
 from unifreeze.backends.flat import FlatModel, flatten
 from unifreeze.errors import MismatchError, SpecError, warn
 from unifreeze.planning.declared import declared_outline
+from unifreeze.planning.halves import refuse_frozen_half
 from unifreeze.planning.resolve import Pieces, resolve, treatment
 from unifreeze.planning.rule_matches import RuleMatches
-from unifreeze.planning.shards import inside_shard_map, is_shard, on_shard, refuse_cuts_of_shards
+from unifreeze.planning.shards import (
+    could_be_joined,
+    could_be_whole,
+    inside_shard_map,
+    is_shard,
+    on_shard,
+    refuse_cuts_of_shards,
+)
 from unifreeze.regions.grid import union
 from unifreeze.regions.region import Region
 from unifreeze.spec.rules import Rules, parse
@@ -125,7 +133,7 @@ def plan(params: Any, spec: SpecLike, *, backend: str | None = None) -> Plan:
     Returns:
         A `Plan`, which goes wherever a spec does.
     """
-    return bind(params, spec, backend, shapes_only=True)[1]
+    return plan_of_whole(params, spec, backend)
 
 
 def bind(
@@ -139,14 +147,22 @@ def bind(
     if not shapes_only:
         flat.require_jax()
     if isinstance(spec, Plan):
-        return flat, _fit(spec, flat.view, inside_shard_map())
+        return flat, fitted(spec, flat.view)
     rules = parse(spec)
+    refuse_frozen_half(params)
     compiled, notes = _compile(flat.view, rules)
     if inside_shard_map():
         refuse_cuts_of_shards(flat.view, flat.values, rules)
     for note in (*notes, *_shared_arrays(flat, compiled)):
         warn(note)
     return flat, compiled
+
+
+def plan_of_whole(params: Any, spec: SpecLike, backend: str | None = None) -> Plan:
+    """The plan of the whole model, of which `params` may be the trainable half if `spec` is one."""
+    if isinstance(spec, Plan) and is_trainable_half(flatten(params, backend).view, spec):
+        return spec
+    return bind(params, spec, backend, shapes_only=True)[1]
 
 
 @functools.lru_cache(maxsize=16)
@@ -221,14 +237,23 @@ def _identity(array: Any) -> Hashable:
     return array.ctypes.data, array.shape, array.strides, array.dtype
 
 
-@functools.lru_cache(maxsize=16)
-def _fit(made: Plan, view: View, shards: bool) -> Plan:
+def fitted(made: Plan, view: View) -> Plan:
     """`made` for another tree of the same model: its gradients, say, or a filtered copy.
 
     Such trees differ in their boxes, their dtypes and the leaves that cannot train.
     """
+    return _fit(made, view, inside_shard_map())
+
+
+@functools.lru_cache(maxsize=16)
+def _fit(made: Plan, view: View, shards: bool) -> Plan:
     if view == made.view:
         return made
+    if is_trainable_half(view, made):
+        raise MismatchError(
+            "this is the trainable half, and the whole model is needed here. Pass "
+            "unifreeze.combine(trainable, frozen), or call this inside on_parts."
+        )
     leaves, pieces = [], []
     for leaf in view.leaves:
         i = made.view.index.get(leaf.address)
@@ -238,7 +263,8 @@ def _fit(made: Plan, view: View, shards: bool) -> Plan:
         own = () if i is None else made.pieces[i]
         trains = i is not None and made.trained[i] is not None
         if shards and is_shard(leaf.shape, known.shape):
-            own = on_shard(own, leaf.shape, made.view.path(made.view.index[leaf.address]))
+            path = made.view.path(made.view.index[leaf.address])
+            own = tuple(x._replace(region=on_shard(x.region, leaf.shape, path)) for x in own)
             known = known._replace(shape=leaf.shape)
         if (known.can_train or trains) and not _interchangeable(known, leaf):
             difference = f"the plan has {_describe(known)}, and this tree {_describe(leaf)}"
@@ -250,6 +276,22 @@ def _fit(made: Plan, view: View, shards: bool) -> Plan:
         if needed and leaf.address not in view.index:
             raise _differs(made.view.path(i), "it is in the plan, and not in this tree")
     return replace(made, view=View(tuple(leaves)), pieces=tuple(pieces))
+
+
+def is_trainable_half(view: View, made: Plan) -> bool:
+    """Whether `view` has just what trains in `made`, with slices joined, and is no whole model."""
+    is_part = False
+    for leaf, region in zip(made.view.leaves, made.trained, strict=True):
+        i = view.index.get(leaf.address)
+        if region is not None:
+            if i is None or not could_be_joined(view.leaves[i].shape, region):
+                return False
+            is_part |= not could_be_whole(view.leaves[i].shape, region)
+        elif leaf.type is LeafType.PARAMETER:
+            if i is not None:
+                return False
+            is_part = True
+    return is_part and all(x.address in made.view.index for x in view.leaves if x.can_train)
 
 
 def _interchangeable(known: Leaf, leaf: Leaf) -> bool:

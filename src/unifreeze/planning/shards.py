@@ -1,14 +1,14 @@
 """Inside `shard_map`, where an array is one device's shard of the parameter."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
 
 from unifreeze.errors import SpecError, warn
-from unifreeze.planning.resolve import Pieces
 from unifreeze.planning.rule_matches import RuleMatches
+from unifreeze.regions.region import Region
 from unifreeze.spec.rules import Rules
 from unifreeze.view.view import View
 
@@ -22,22 +22,39 @@ def is_shard(local: tuple[int, ...], whole: tuple[int, ...]) -> bool:
     return len(local) == len(whole) and local != whole and all(a and b % a == 0 for a, b in pairs)
 
 
-def on_shard(pieces: Pieces, shape: tuple[int, ...], path: str) -> Pieces:
-    """`pieces` for a shard of their array, which every device must be able to cut alike."""
+def could_be_whole(shape: tuple[int, ...], region: Region) -> bool:
+    """Whether an array of `shape` may be the one that `region` is in, or this device's shard."""
+    if shape == region.shape:
+        return True
+    mesh = jax.sharding.get_abstract_mesh()
+    devices = math.prod(mesh.shape[name] for name in mesh.manual_axes)
+    return (
+        is_shard(shape, region.shape) and devices * math.prod(shape) % math.prod(region.shape) == 0
+    )
 
-    def resized(piece: Any) -> Any:
-        region = piece.region
-        split = [axis for axis, length in enumerate(shape) if length != region.shape[axis]]
-        if len(region.boxes) > 1 or set(split) & set(region.cut_axes):
-            raise SpecError(
-                f"shard_map splits '{path}' from {region.shape} to {shape}, so the slice {region} "
-                "is not the same part of every shard. Shard another axis of it, or make this call "
-                "outside shard_map and inside the same jit."
-            )
-        box = [((0, shape[i]),) if i in split else runs for i, runs in enumerate(region.boxes[0])]
-        return piece._replace(region=replace(region, shape=shape, boxes=(tuple(box),)))
 
-    return tuple(map(resized, pieces))
+def could_be_joined(shape: tuple[int, ...], region: Region) -> bool:
+    """Whether an array of `shape` may be `region` joined, or a shard with all of its cut axes."""
+    joined = region.joined_shape
+    if shape == joined:
+        return True
+    is_local = inside_shard_map() and len(region.boxes) == 1 and is_shard(shape, joined)
+    return is_local and all(shape[axis] == joined[axis] for axis in region.cut_axes)
+
+
+def on_shard(region: Region, shape: tuple[int, ...], path: str) -> Region:
+    """`region` for a shard of its array, which every device must be able to cut alike."""
+    if shape == region.shape:
+        return region
+    split = [axis for axis, length in enumerate(shape) if length != region.shape[axis]]
+    if len(region.boxes) > 1 or set(split) & set(region.cut_axes):
+        raise SpecError(
+            f"shard_map splits '{path}' from {region.shape} to {shape}, so the slice {region} "
+            "is not the same part of every shard. Shard another axis of it, or make this call "
+            "outside shard_map and inside the same jit."
+        )
+    box = [((0, shape[i]),) if i in split else runs for i, runs in enumerate(region.boxes[0])]
+    return Region(shape, (tuple(box),))
 
 
 def refuse_cuts_of_shards(view: View, values: Sequence[Any], rules: Rules) -> None:

@@ -3,8 +3,9 @@
 import html
 from typing import Any
 
+from unifreeze.planning.halves import Halves, are_halves
 from unifreeze.planning.pins import pins
-from unifreeze.planning.plan import Plan, SpecLike, bind
+from unifreeze.planning.plan import Plan, SpecLike, plan_of_whole
 from unifreeze.planning.rows import Row, is_counted, other_rows, parameter_rows
 from unifreeze.text import printable, table
 from unifreeze.view.leaf import Leaf
@@ -118,7 +119,8 @@ def summary(params: Any, spec: SpecLike, *, backend: str | None = None) -> Summa
     Returns:
         A `Summary`, which also has the totals as numbers.
     """
-    return Summary(bind(params, spec, backend, shapes_only=True)[1])
+    model = Halves(*params).shapes() if are_halves(params) else params
+    return Summary(plan_of_whole(model, spec, backend))
 
 
 def _group(row: Row) -> str:

@@ -1,5 +1,6 @@
 """Optimizer state for parameters in boxes that name their axes, such as `nn.Partitioned`."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -10,15 +11,13 @@ from unifreeze.regions.region import dividing
 
 
 def tolerating_boxes(
-    inner: optax.GradientTransformationExtraArgs,
+    inner: optax.GradientTransformationExtraArgs, sizes: Mapping[str, int]
 ) -> optax.GradientTransformationExtraArgs:
     """`inner`, with a state whose boxes make no claim that its arrays cannot meet.
 
     Adafactor's factors would otherwise keep names for axes that they do not have, and three rows
-    of a table the name of a mesh axis of four devices.
+    of a table the name of a mesh axis of four devices. `sizes` are those of the mesh's axes.
     """
-    # Read once, so that the state has one structure wherever `init` is called.
-    sizes = jax.sharding.get_abstract_mesh().shape
 
     def init(params: Any) -> Any:
         active = ActiveBackends()
@@ -38,7 +37,8 @@ def tolerating_boxes(
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         stored, structure = jax.tree.flatten(state)
-        boxed = jax.tree.structure(jax.eval_shape(inner.init, updates))
+        like = updates if params is None else params
+        boxed = jax.tree.structure(jax.eval_shape(inner.init, like))
         updates, state = inner.update(updates, boxed.unflatten(stored), params, **extra)
         return updates, structure.unflatten(jax.tree.leaves(state))
 

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import optax
 from jax.core import Tracer
 
+from unifreeze.backends.flat import flatten
 from unifreeze.errors import SpecError, warn
-from unifreeze.planning.plan import SpecLike
+from unifreeze.planning.plan import Plan, SpecLike, bind, fitted, is_trainable_half
 from unifreeze.regions.grid import minus, overlap, union
 from unifreeze.regions.region import Region
 from unifreeze.text import abridged
@@ -74,7 +75,8 @@ def carry_state(
     Args:
         old_state: The state of the run so far.
         new_state: What the new optimizer's `init` gives.
-        params: The model, in any framework. Only its shapes are read.
+        params: The model, in any framework. Only its shapes are read. If both specs are `Plan`s,
+            the trainable half of either will do.
         old_spec: The spec of the old optimizer, or `None` for a plain optax one.
         new_spec: The same for the new optimizer.
         step: Where the run is, for the `from` rules of `new_spec`. Needed if `old_state` does not
@@ -96,13 +98,25 @@ def carry_state(
             raise SpecError("carry_state reads values: call it outside jit, on two real states")
         if callable(leaf) or hasattr(leaf, "update"):
             raise SpecError("carry_state takes states, and not optimizers: pass tx.init(params)")
-    old = StateReader(old_state, params, old_spec, "old", backend)
-    new = StateReader(new_state, params, new_spec, "new", backend)
+    old_plan, new_plan = _plans(params, old_spec, new_spec, backend)
+    old = StateReader(old_state, params, old_plan, old_spec is None, "old")
+    new = StateReader(new_state, params, new_plan, new_spec is None, "new")
     carrier = _Carrier(old, new, count)
     carrier.set_step(step)
     for record in new.all:
         carrier.fill(record)
     return new.rebuild(), carrier.report()
+
+
+def _plans(
+    params: Any, old: SpecLike | None, new: SpecLike | None, backend: str | None
+) -> list[Plan]:
+    """The two plans, with the same leaves."""
+    if isinstance(old, Plan) and isinstance(new, Plan):
+        view = flatten(params, backend).view
+        if is_trainable_half(view, old) or is_trainable_half(view, new):
+            return [old, fitted(new, old.view)]
+    return [bind(params, "" if spec is None else spec, backend)[1] for spec in (old, new)]
 
 
 class _Carrier:

@@ -98,7 +98,9 @@ class Skeleton:
     """
 
     def __init__(self, flat: FlatModel, plan: Plan) -> None:
-        positions = (i if pieces else None for i, pieces in enumerate(plan.pieces))
+        """`flat` is the whole model, or its trainable half."""
+        places = (plan.view.index.get(leaf.address) for leaf in flat.view.leaves)
+        positions = (i if i is not None and plan.pieces[i] else None for i in places)
         order, self._treedef = jax.tree.flatten(flat.structure.fill(positions, as_pytree=True))
         self._slots = {i: slot for slot, i in enumerate(order)}
 
@@ -107,6 +109,12 @@ class Skeleton:
         for i, value in values.items():
             leaves[self._slots[i]] = value
         return self._treedef.unflatten(leaves)
+
+    def has_boxes_of(self, half: Any) -> bool:
+        """Whether the arrays of a trainable half lie as deep in it as they do in this tree."""
+        whole = self._treedef.unflatten(range(len(self._slots)))
+        own = {keys for keys, _ in jax.tree.leaves_with_path(whole)}
+        return all(keys in own for keys, _ in jax.tree.leaves_with_path(half))
 
     def values(self, tree: Any, owned: Mapping[int, Any]) -> dict[int, Any]:
         """The inverse of `tree`, for a tree that holds the leaves `owned`."""

@@ -13,7 +13,7 @@ from unifreeze.backends.norms import warn_unknown
 from unifreeze.backends.protocol import Backend, Keys, read_children
 from unifreeze.backends.registry import ActiveBackends
 from unifreeze.errors import SpecError, warn
-from unifreeze.planning.arguments import model_and_others
+from unifreeze.planning.arguments import model_and_others, refuse_function_of_halves
 from unifreeze.planning.plan import Plan, SpecLike, bind, parsed
 from unifreeze.regions.grid import as_mask
 from unifreeze.view.leaf import LeafType
@@ -55,6 +55,7 @@ def hold_norms(
             "hold_norms wraps a function of the model, such as a loss or an apply, and not a "
             f"{type(fn).__name__}: write hold_norms(fn, spec)(params, ...)"
         )
+    refuse_function_of_halves(fn, "hold_norms")
     compiled = parsed(spec)
 
     # Copying the `__dict__` of a jitted function would make the wrapper pass for it.

@@ -1,41 +1,36 @@
-"""The optimizer: `optax.multi_transform` over what trains, and zeros for the rest."""
+"""The optimizer: it takes what trains out of the trees that it is given, and updates that."""
 
-import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
 
-from unifreeze.backends.flat import zero
+from unifreeze.backends.flat import FlatModel, flatten
 from unifreeze.backends.mutable import refuse_refs
 from unifreeze.errors import SpecError, warn
 from unifreeze.planning.groups import check_groups
-from unifreeze.planning.plan import Plan, SpecLike, bind
-from unifreeze.regions.region import Region
+from unifreeze.planning.plan import Plan, SpecLike, bind, is_trainable_half
 from unifreeze.spec.syntax import TRAIN
 from unifreeze.train import own_copies
+from unifreeze.train.around import AroundState, hiding_waiting_stages, state_of_groups
 from unifreeze.train.boxes import tolerating_boxes
-from unifreeze.train.groups import GroupStage, group_stages, is_slice_mark, slice_marks
-from unifreeze.train.stages import on_own_tree
-from unifreeze.train.tree_with_plan import TreeWithPlan
-from unifreeze.view.leaf import Leaf
+from unifreeze.train.by_group import ByGroup, Optimizer, is_placeholder
+from unifreeze.train.by_group import StagedState as StagedState  # Older pickles name it here.
+from unifreeze.train.compact import compacted
+from unifreeze.train.extra_arguments import restated
+from unifreeze.train.groups import Skeleton, group_stages
+from unifreeze.train.master import (
+    MasterState,
+    master_dtype,
+    refuse_second_master,
+    warn_of_rounding,
+    with_master,
+)
+from unifreeze.train.trained_trees import Division, GivenTree
 
 Transform = optax.GradientTransformation | optax.MultiSteps
-
-# What optax calls them, in line searches, Sophia and SAM, and whether each gives gradients.
-_FUNCTIONS_OF_THE_MODEL = {"value_fn": False, "obj_fn": False, "grad_fn": True}
-
-
-class StagedState(NamedTuple):
-    """The state of an optimizer with stages or `before`. Others have `multi_transform`'s own."""
-
-    step: jax.Array
-    before: optax.OptState
-    inner_states: Mapping[str, optax.MaskedState]
-
-    __getattr__ = own_copies.missing_attribute
 
 
 def optimizer(
@@ -45,12 +40,15 @@ def optimizer(
     *,
     before: Transform | None = None,
     backend: str | None = None,
+    around: Callable[[optax.GradientTransformation], Transform] | None = None,
+    master: Any = None,
+    compact: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """An optax optimizer that moves what `spec` trains, and keeps no state for the rest.
 
     This is what freezes: no weight decay or momentum reaches the rest. It also applies the spec's
-    groups, rates, stages and slices. Use it with `value_and_grad`, which skips the frozen
-    gradients.
+    groups, rates, stages and slices. Use it on the trainable half of `partition`, or on whole trees
+    with `value_and_grad`, which skips the frozen gradients.
 
     Examples:
         >>> import jax, jax.numpy as jnp, optax, unifreeze
@@ -62,26 +60,32 @@ def optimizer(
         [0. 0. 0. 0.] [-0.5 -0.5]
 
     Args:
-        params: The model, in any framework. Only its shapes are read.
+        params: The whole model, in any framework. Only its shapes are read.
         spec: What trains.
         transforms: An optimizer for each group. A bare one means `{"train": it}`.
         before: Runs first, on the trainable gradients of all groups together. The place for
             `optax.clip_by_global_norm`.
         backend: The framework of plain dicts, in place of a guess.
+        around: A function that wraps an optimizer. It is put around all groups and `before`, and
+            sees only what trains. `lambda tx: optax.MultiSteps(tx, 4)` accumulates, then clips.
+        master: A dtype, such as float32, in which the state keeps a copy of what trains. For whole
+            trees in 16 bits. On the halves, give it to `partition` instead.
+        compact: Whether the state leaves out the empty entries of frozen parameters, which cost
+            host time on every step. A checkpoint of such a state has fewer keys.
 
     Returns:
-        An ordinary optax optimizer for the whole model, whose updates are zero where it is frozen.
+        An ordinary optax optimizer. It takes whole trees, whose updates are zero where they are
+        frozen, or trainable halves.
     """
-    flat, plan = bind(params, spec, backend)
+    flat, plan = _bind_whole_or_half(params, spec, backend)
     refuse_refs(flat)
     boxed = any(leaf.info.axis_names for leaf in flat.view.leaves)
 
-    def adapted(transform: Any) -> optax.GradientTransformationExtraArgs:
-        init, update = transform.init, transform.update
-        if isinstance(transform, optax.MultiSteps):
-            transform = optax.GradientTransformationExtraArgs(init, update)
-        transform = optax.with_extra_args_support(transform)
-        return tolerating_boxes(transform) if boxed else transform
+    # Read once, so that the state has one structure wherever `init` is called.
+    mesh = jax.sharding.get_abstract_mesh()
+
+    def adapted(transform: Any) -> Optimizer:
+        return tolerating_boxes(_plain(transform), mesh.shape) if boxed else _plain(transform)
 
     given = transforms if isinstance(transforms, Mapping) else {TRAIN: transforms}
     check_groups(given, plan, "optimizer")
@@ -90,9 +94,12 @@ def optimizer(
     if not inner:
         warn(f"nothing trains under the spec {str(plan.rules)!r}")
     own_copies.warn_of_rates(flat, plan, given)
-    first = None if before is None else adapted(checked(before, "before"))
-    built = _Optimizer(plan, inner, first)
-    return optax.GradientTransformationExtraArgs(built.init, built.update)
+    groups = ByGroup(plan, inner, None if before is None else adapted(checked(before, "before")))
+    if around is not None:
+        _wrapped(around, optax.identity())
+    master = master_dtype(master, plan)
+    built = _Optimizer(plan, Skeleton(flat, plan), groups, adapted, around, master, compact)
+    return Optimizer(built.init, built.update)
 
 
 def checked(value: Any, what: str) -> Transform:
@@ -101,133 +108,85 @@ def checked(value: Any, what: str) -> Transform:
     return value
 
 
-class _Optimizer:
-    def __init__(
-        self,
-        plan: Plan,
-        inner: Mapping[GroupStage, optax.GradientTransformationExtraArgs],
-        before: optax.GradientTransformationExtraArgs | None,
-    ) -> None:
-        self._plan, self._inner, self._before = plan, inner, before
-        self._staged = before is not None or any(stage.start for stage in inner)
-        self._marks = slice_marks(plan)
-        # Labelling whole trees, and not leaves, keeps the cost linear in the number of leaves.
-        self._multi: Any = optax.multi_transform(
-            {str(i): on_own_tree(str(i), transform, i.start) for i, transform in inner.items()},
-            {str(stage): str(stage) for stage in inner},
+def _bind_whole_or_half(params: Any, spec: SpecLike, backend: str | None) -> tuple[FlatModel, Plan]:
+    if isinstance(spec, Plan) and is_trainable_half((flat := flatten(params, backend)).view, spec):
+        return flat, spec
+    return bind(params, spec, backend)
+
+
+def _plain(transform: Any) -> Optimizer:
+    if isinstance(transform, optax.MultiSteps):
+        transform = Optimizer(transform.init, transform.update)  # pyright: ignore[reportArgumentType]
+    return optax.with_extra_args_support(transform)
+
+
+def _wrapped(around: Any, inner: optax.GradientTransformation) -> Optimizer:
+    if not callable(around):
+        raise SpecError(
+            "around takes a function that wraps an optimizer, such as lambda tx: "
+            f"optax.MultiSteps(tx, 4), and not a {type(around).__name__}"
         )
+    return _plain(checked(around(inner), "what around gives"))
+
+
+@dataclass(eq=False)
+class _Optimizer:
+    """From the outside in: the given trees, a compact state, the master, `around`, the groups."""
+
+    _plan: Plan
+    _skeleton: Skeleton
+    _groups: ByGroup
+    _adapted: Callable[[Any], Optimizer]
+    _around: Any
+    _master: Any
+    _compact: bool
+    _has_warned: bool = False
 
     def init(self, params: Any) -> Any:
-        # `optax.tree_map_params` finds the parameters in a state by passing a placeholder.
-        model = None if _is_placeholder(params) else TreeWithPlan(params, self._plan)
-        states: Any
-        if model is None:
-            states = {str(i): optax.MaskedState(tx.init(params)) for i, tx in self._inner.items()}
+        if is_placeholder(params):
+            division, trained = Division(self._plan, self._skeleton), params
         else:
-            states = self._multi.init(model.by_stage()).inner_states
-        states |= self._marks
-        before = optax.EmptyState()
-        if self._before is not None:
-            before = self._before.init(params if model is None else model.of(model.trained))
-        own_copies.refuse_lookahead((before, states))
-        if not self._staged:
-            if own_copies.holds(states, optax.contrib.ScheduleFreeState):
-                return own_copies.ScheduleFreeGroups(states)
-            return optax.MultiTransformState(states)
-        return StagedState(jnp.zeros((), jnp.int32), before, states)
+            model = self._read(params)
+            division, trained = model.division, model.trained_tree()
+            if self._master is not None:
+                refuse_second_master(model.trained_leaves(), self._plan, self._master)
+            elif not self._has_warned:
+                self._has_warned = warn_of_rounding(model.trained_leaves(), self._plan)
+        state = self._on_trained_trees(division, division, self._compact).init(trained)
+        own_copies.refuse_lookahead(state)
+        return state
 
     def update(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         self._check(state)
-        grads = TreeWithPlan(updates, self._plan)
-        model = None if params is None else TreeWithPlan(params, self._plan)
-        step, before = (state.step, state.before) if self._staged else (0, ())
-        if self._before is not None:
-            changed, before = self._before.update(
-                grads.live(step),
-                before,
-                None if model is None else model.live(step),
-                **self._extras(extra, model, lambda tree: tree.trained),
-            )
-            grads.values = grads.replaced(grads.trained, changed)
-        moves, inner = self._multi.update(
-            grads.by_stage(),
-            optax.MultiTransformState(state.inner_states),
-            None if model is None else model.by_stage(),
-            step=step,
-            extras={
-                str(i): self._extras(extra, model, lambda b, i=i: b.regions(i)) for i in self._inner
-            },
+        grads, model = self._read(updates), None if params is None else self._read(params)
+        extra = restated(extra, lambda x: self._read(x).trained_tree(), model and model.holding)
+        # The state of a half is laid out like the model, whose boxes the caller may have removed.
+        by_leaves = self._compact or (grads.is_half and not self._skeleton.has_boxes_of(updates))
+        tx = self._on_trained_trees(grads.division, (model or grads).division, by_leaves)
+        moves, state = tx.update(
+            grads.trained_tree(), state, model and model.trained_tree(), **extra
         )
-        updates, states = self._assemble(grads, moves), inner.inner_states | self._marks
-        if not self._staged:
-            return updates, state._replace(inner_states=states)
-        return updates, StagedState(optax.safe_increment(step), before, states)
+        return grads.as_updates(moves), state
 
-    def _extras(
-        self,
-        extra: dict[str, Any],
-        model: TreeWithPlan | None,
-        regions: Callable[[TreeWithPlan], Mapping[int, Region]],
-    ) -> dict[str, Any]:
-        """The extra arguments that are about the whole model, restated for a part of it."""
+    def _read(self, tree: Any) -> GivenTree:
+        return GivenTree(tree, self._plan, self._skeleton)
 
-        def part_of(gradients: Any) -> Any:
-            grads = TreeWithPlan(gradients, self._plan)
-            return grads.of(regions(grads))
-
-        def on_part(fn: Callable[..., Any], model: TreeWithPlan, gives_gradients: bool) -> Any:
-            @functools.wraps(fn)
-            def restated(part: Any, *args: Any, **kwargs: Any) -> Any:
-                whole = model.flat.rebuild(model.replaced(regions(model), part))
-                result = fn(whole, *args, **kwargs)
-                return part_of(result) if gives_gradients else result
-
-            return restated
-
-        extra = dict(extra)
-        if extra.get("grad") is not None:
-            extra["grad"] = part_of(extra["grad"])
-        for name, gives_gradients in _FUNCTIONS_OF_THE_MODEL.items():
-            if model is not None and extra.get(name) is not None:
-                extra[name] = on_part(extra[name], model, gives_gradients)
-        return extra
-
-    def _assemble(self, grads: TreeWithPlan, moves: Mapping[str, Any]) -> Any:
-        flat = grads.flat
-        values: dict[int, Any] = {}
-        for stage, parts in grads.parts.items():
-            for i, move in grads.skeleton.values(moves[str(stage)], parts).items():
-                region, update = parts[i].region, parts[i].scaled(move)
-                if not region.whole:
-                    # In the optimizer's dtype, as for a whole leaf: a cast would round twice.
-                    zeros = jnp.zeros_like(flat.values[i], jnp.result_type(update))
-                    update = region.add(zeros, update)
-                values[i] = values[i] + update if i in values else update
-        return flat.rebuild(
-            values[i] if i in values else zero(self._original(leaf), value)
-            for i, (leaf, value) in enumerate(zip(flat.view.leaves, flat.values, strict=True))
-        )
-
-    def _original(self, leaf: Leaf) -> Leaf:
-        """`leaf` with its parameter's dtype, where its gradient has `float0`."""
-        known = self._plan.view.index.get(leaf.address) if leaf.dtype == jax.dtypes.float0 else None
-        return leaf if known is None else self._plan.view.leaves[known]
+    def _on_trained_trees(
+        self, of_grads: Division, of_params: Division, compact: bool
+    ) -> Optimizer:
+        tx = self._groups.on(of_grads, of_params)
+        if self._around is not None:
+            tx = hiding_waiting_stages(_wrapped(self._around, tx), of_grads)
+        if self._master is not None:
+            tx = with_master(tx, self._master)
+        if self._around is not None or self._master is not None:
+            tx = self._adapted(tx)
+        return compacted(tx) if compact else tx
 
     def _check(self, state: Any) -> None:
-        names, found = sorted(map(str, self._inner)), getattr(state, "inner_states", None)
-        parts = None if found is None else sorted(key for key in found if not is_slice_mark(key))
-        if parts != names or hasattr(state, "step") != self._staged:
-            problem = f"which has the parts {names}"
-        elif set(filter(is_slice_mark, state.inner_states)) != set(self._marks):
-            problem = "but of one for other slices of the arrays"
-        else:
-            return
-        raise SpecError(
-            f"this is not the state of an optimizer for {str(self._plan.rules)!r}, {problem}. "
-            "After changing a spec, convert the state with carry_state."
-        )
-
-
-def _is_placeholder(params: Any) -> bool:
-    structure = jax.tree.structure(params)
-    return (structure.num_nodes, structure.num_leaves) == (1, 0) and bool(params)
+        layers = (MasterState, "master", self._master), (AroundState, "around", self._around)
+        for cls, name, given in layers:
+            if isinstance(state, cls) != (given is not None):
+                raise self._groups.wrong_state(f"which has {'no ' * (given is None)}{name}=")
+            state = state.inner_state if isinstance(state, cls) else state
+        self._groups.check(state if self._around is None else state_of_groups(state))

@@ -1,7 +1,6 @@
 """Splitting a model into what trains and what does not."""
 
 import functools
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -9,40 +8,21 @@ import jax.numpy as jnp
 
 from unifreeze.backends.flat import Params
 from unifreeze.backends.mutable import refuse_refs, sharing_state
-from unifreeze.backends.walk import Structure
-from unifreeze.errors import SpecError
+from unifreeze.planning.guessed_layers import guessed_layers
+from unifreeze.planning.halves import Around, Halves, Remainder, Rounded  # Pickles look here too.
 from unifreeze.planning.plan import SpecLike, bind
 from unifreeze.regions.region import Region
+from unifreeze.train.master import master_dtype, needs_copy
 from unifreeze.view.leaf import LeafType
 
 
-@functools.partial(jax.tree_util.register_dataclass, data_fields=["array"], meta_fields=["region"])
-@dataclass(frozen=True)
-class Around:
-    """A whole array, of which `region` is replaced from the trainable tree. Nothing is copied."""
-
-    array: Any
-    region: Region
-
-
-@functools.partial(
-    jax.tree_util.register_dataclass, data_fields=["values"], meta_fields=["shell", "holes"]
-)
-@dataclass(frozen=True)
-class Remainder:
-    """The frozen half of a model that JAX's tree functions would damage, such as an NNX module."""
-
-    values: list[Any]
-    shell: Structure
-    holes: tuple[int, ...]
-    """Which of the values each leaf of the trainable tree belongs to."""
-
-
-def partition(params: Any, spec: SpecLike, *, backend: str | None = None) -> tuple[Any, Any]:
+def partition(
+    params: Any, spec: SpecLike, *, backend: str | None = None, master: Any = None
+) -> tuple[Any, Any]:
     """Split a model into what trains and what does not.
 
-    Use it for a loop of your own, which differentiates and optimizes the trainable half alone and
-    calls `combine` inside the loss.
+    Use it with `on_parts` for the cheapest training loop, in which gradients, updates and results
+    hold only what trains.
 
     Examples:
         >>> import jax.numpy as jnp, unifreeze
@@ -52,33 +32,47 @@ def partition(params: Any, spec: SpecLike, *, backend: str | None = None) -> tup
         (None, (4, 1))
 
     Args:
-        params: The model, in any framework.
+        params: The model, in any framework. Shapes will do for arrays.
         spec: What trains.
         backend: The framework of plain dicts, in place of a guess.
+        master: A dtype for the trainable half, such as float32 for a bfloat16 model. `on_parts` and
+            `combine` round it to the model's own dtypes.
 
     Returns:
-        `(trainable, frozen)`, two pytrees. The arrays in `trainable` are exactly what trains, with
-        each array's slices joined into one, and `None` stands for the rest. For an NNX module it is
-        an `nnx.State`.
+        `(trainable, frozen)`, two pytrees that share arrays with `params`. The arrays in
+        `trainable` are exactly what trains, with each array's slices joined into one, and `None`
+        stands for the rest. For an NNX module it is an `nnx.State`.
     """
     flat, plan = bind(params, spec, backend)
-    pairs = list(zip(plan.trained, flat.values, strict=True))
-    trainable = (None if region is None else region.take(value) for region, value in pairs)
-    frozen = [
-        value if region is None else None if region.whole else Around(value, region)
-        for region, value in pairs
-    ]
+    master, guesses = master_dtype(master, plan), guessed_layers(plan)
+    trainable, frozen = [None] * len(flat.values), list(flat.values)
+    for i, (leaf, region) in enumerate(zip(flat.view.leaves, plan.trained, strict=True)):
+        if region is None:
+            continue
+        value = flat.values[i]
+        part, dtype = region.take(value), leaf.dtype if needs_copy(leaf.dtype, master) else None
+        trainable[i] = part if dtype is None else _cast(part, master)
+        if region.whole:
+            frozen[i] = None if dtype is None else Rounded(dtype)
+        else:
+            frozen[i] = Around(value, region, dtype, guesses.get(i))
     if flat.structure.is_pytree:
         return flat.rebuild(trainable), flat.rebuild(frozen)
     positions = (None if region is None else i for i, region in enumerate(plan.trained))
     holes = tuple(jax.tree.leaves(flat.structure.fill(positions, as_pytree=True)))
-    return flat.structure.fill(trainable, as_pytree=True), Remainder(frozen, flat.structure, holes)
+    own = flat.structure.fill(iter(trainable), as_pytree=True)
+    return own, Remainder(frozen, flat.structure, holes)
+
+
+def _cast(array: Any, dtype: Any) -> Any:
+    is_shape = isinstance(array, jax.ShapeDtypeStruct)
+    return array.update(dtype=dtype, weak_type=False) if is_shape else jnp.asarray(array, dtype)
 
 
 def combine(trainable: Any, frozen: Any) -> Any:
     """The model again, from the two halves of `partition`.
 
-    Use it inside the loss, and once more when training is over.
+    Use it when training is over. In a step use `on_parts`, which does not copy a sliced array.
 
     Examples:
         >>> import jax.numpy as jnp, unifreeze
@@ -93,18 +87,8 @@ def combine(trainable: Any, frozen: Any) -> Any:
     Returns:
         A model of the type that `partition` was given.
     """
-    try:
-        if not isinstance(frozen, Remainder):
-            return jax.tree.map(_join, trainable, frozen, is_leaf=lambda node: node is None)
-        parts = dict(zip(frozen.holes, jax.tree.leaves(trainable), strict=True))
-        own = frozen.shell.fill(map(parts.get, range(len(frozen.values))), as_pytree=True)
-        if _key_paths(own) != _key_paths(trainable):
-            raise ValueError("the trainable leaves are not the ones that the frozen half lacks")
-        return frozen.shell.fill(_join(parts.get(i), rest) for i, rest in enumerate(frozen.values))
-    except ValueError as error:
-        raise SpecError(
-            f"combine takes the two halves of one partition, trainable first: {error}"
-        ) from None
+    halves = Halves(trainable, frozen)
+    return halves.rebuild(pair.joined() for pair in halves.pairs)
 
 
 def stop_gradient(params: Params, spec: SpecLike, *, backend: str | None = None) -> Params:
@@ -158,17 +142,3 @@ def _only_through(region: Region, array: Any) -> Any:
 def _only_through_jvp(region: Region, primals: Any, tangents: Any) -> tuple[Any, Any]:
     [array], [tangent] = primals, tangents
     return _only_through(region, array), region.put(jnp.zeros_like(tangent), region.take(tangent))
-
-
-def _key_paths(tree: Any) -> list[Any]:
-    return [path for path, _ in jax.tree.leaves_with_path(tree)]
-
-
-def _join(part: Any, rest: Any) -> Any:
-    if isinstance(rest, Around):
-        if getattr(part, "shape", None) != rest.region.joined_shape:
-            raise ValueError(f"a slice should have the shape {rest.region.joined_shape}")
-        return rest.region.put(rest.array, part)
-    if part is not None and rest is not None:
-        raise ValueError("both trees hold a leaf at the same place")
-    return rest if part is None else part

@@ -39,7 +39,7 @@ def cast_frozen(
     Returns:
         The new model. A new NNX module shares its state with the old one.
     """
-    dtype = _floating(dtype)
+    dtype = floating_dtype(dtype, "cast_frozen", "bfloat16")
     flat, plan = bind(params, spec, backend)
     refuse_refs(flat)
     values = list(flat.values)
@@ -59,13 +59,13 @@ def cast_frozen(
     return sharing_state(flat.rebuild(values), params)
 
 
-def _floating(dtype: Any) -> np.dtype:
+def floating_dtype(dtype: Any, taker: str, example: str) -> np.dtype:
     try:
         if dtype is not None and jnp.issubdtype(jnp.dtype(dtype), jnp.floating):
             return jnp.dtype(dtype)
     except TypeError:
         pass
-    raise SpecError(f"cast_frozen takes a floating-point dtype such as bfloat16, not {dtype!r}")
+    raise SpecError(f"{taker} takes a floating-point dtype such as {example}, not {dtype!r}")
 
 
 def _overflows(value: Any, dtype: np.dtype) -> bool:

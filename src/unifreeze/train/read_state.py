@@ -13,10 +13,12 @@ from unifreeze.backends.flat import FlatModel, flatten
 from unifreeze.backends.protocol import Keys, read_children
 from unifreeze.backends.registry import ActiveBackends
 from unifreeze.errors import SpecError
-from unifreeze.planning.plan import SpecLike, bind
+from unifreeze.planning.plan import Plan
 from unifreeze.regions.region import Region
+from unifreeze.train.around import AroundState
+from unifreeze.train.by_group import StagedState
 from unifreeze.train.groups import group_stages, is_slice_mark, slice_marks
-from unifreeze.train.optimizer import StagedState
+from unifreeze.train.master import MasterState
 from unifreeze.view.paths import Path, dotted
 
 UNNAMED = "state"
@@ -58,20 +60,17 @@ class StateTuple:
 
 
 class StateReader:
-    """`state`, of the optimizer for `spec` or of a plain one. `side` is "old" or "new"."""
+    """`state`, of unifreeze's optimizer for `plan` or of a plain one. `side` is "old" or "new"."""
 
-    def __init__(
-        self, state: Any, params: Any, spec: SpecLike | None, side: str, backend: str | None
-    ) -> None:
-        flat, plan = bind(params, "" if spec is None else spec, backend)
-        self.view, self._side, self._active = flat.view, side, ActiveBackends()
+    def __init__(self, state: Any, params: Any, plan: Plan, is_plain: bool, side: str) -> None:
+        self.view, self._side, self._active = plan.view, side, ActiveBackends()
         self._model_types: set[type] = {optax.MaskedNode}
         jax.tree.leaves(params, is_leaf=lambda node: bool(self._model_types.add(type(node))))
-        whole = {i: Region.all(leaf.shape) for i, leaf in enumerate(flat.view.leaves)}
-        self.trained: Regions = {i: whole[i] for i in whole if flat.view.leaves[i].can_train}
+        whole = {i: Region.all(leaf.shape) for i, leaf in enumerate(plan.view.leaves)}
+        self.trained: Regions = {i: whole[i] for i in whole if plan.view.leaves[i].can_train}
         self._unseen: dict[str, Scope] | None = None
         self._marks = slice_marks(plan)
-        if spec is not None:
+        if not is_plain:
             self.trained = {i: r for i, r in enumerate(plan.trained) if r is not None}
             self._unseen = {
                 str(key): Scope(str(key), {i: p.region for i, p in parts.items()}, key.start)
@@ -91,8 +90,10 @@ class StateReader:
         if self._is_record(node):
             if hasattr(node, "inner_states"):
                 return self._read_parts(node, record, seen)
-            name = type(node).__name__
-            record, at = StateTuple((name, seen[name]), record.scope), ()
+            name, scope = type(node).__name__, record.scope
+            if isinstance(node, MasterState | AroundState):
+                scope = scope._replace(regions=self.trained)
+            record, at = StateTuple((name, seen[name]), scope), ()
             self.all.append(record)
             seen[name] += 1
         elif not self._is_chain(node):

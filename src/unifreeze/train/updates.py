@@ -1,5 +1,6 @@
 """Adding updates to parameters without touching what does not move."""
 
+import weakref
 from typing import Any
 
 import jax
@@ -8,7 +9,25 @@ import jax.numpy as jnp
 from unifreeze.backends.flat import Params, flatten
 from unifreeze.backends.mutable import refuse_refs
 from unifreeze.errors import SpecError
+from unifreeze.regions.region import Region
 from unifreeze.view.paths import dotted
+
+# The updates that are zero outside a region, by their `id` and for as long as they live.
+_sparse: dict[int, tuple[Region, Any]] = {}
+
+
+def update_in(region: Region, joined: Any, like: Any) -> Any:
+    """An update for an array `like` this one, which is `joined` in `region` and zero elsewhere.
+
+    The compiler turns a plain sum with it into a write of that region. It does not see through
+    what `apply_updates` does to keep every bit, so the region is remembered for that.
+    """
+    if region.whole:
+        return joined
+    update = region.add(jnp.zeros_like(like, jnp.result_type(joined)), joined)
+    _sparse[id(update)] = region, joined
+    weakref.finalize(update, _sparse.pop, id(update), None)
+    return update
 
 
 def apply_updates(params: Params, updates: Any) -> Params:
@@ -46,10 +65,12 @@ def apply_updates(params: Params, updates: Any) -> Params:
                 f"the update for '{flat.view.path(i)}' has the shape {leaf.shape}, not {own.shape}"
             )
         value = jnp.asarray(values[i])
-        sharding = jax.typeof(value).sharding
+        region, update = _sparse.get(id(update), (Region.all(own.shape), update))
+        part = region.take(value)
+        sharding = jax.typeof(part).sharding
         if leaf.shape and jax.typeof(update).sharding.spec != sharding.spec:
             update = jax.sharding.reshard(update, sharding)
-        values[i] = _moved(value, update)
+        values[i] = region.put(value, _moved(part, update))
     return flat.rebuild(values)
 
 

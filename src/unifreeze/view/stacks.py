@@ -58,9 +58,14 @@ class Stack(NamedTuple):
         return self.node if self.node.parent else shared_chain(self.node)[-1]
 
     @property
+    def name(self) -> str:
+        """The selector by which a spec declares it."""
+        return str(self.holder) or "**"
+
+    @property
     def declaration(self) -> str:
         """The line of a spec that says the same."""
-        return f"stacked {str(self.holder) or '**'} axis {self.axis}"
+        return f"stacked {self.name} axis {self.axis}"
 
 
 class Stacking(NamedTuple):

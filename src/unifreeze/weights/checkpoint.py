@@ -5,7 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ import numpy as np
 from unifreeze.backends.flat import Params
 from unifreeze.backends.protocol import ForeignArray
 from unifreeze.errors import MismatchError, SpecError, warn
+from unifreeze.planning.halves import Halves, are_halves
 from unifreeze.planning.plan import SpecLike, bind
 from unifreeze.regions.intervals import Layer
 from unifreeze.regions.region import Region
@@ -22,6 +23,7 @@ from unifreeze.weights.align import ArrayOrLayer, align
 from unifreeze.weights.conversions import Conversion, find_conversions
 from unifreeze.weights.copy import fill
 from unifreeze.weights.formats import READABLE
+from unifreeze.weights.halves import joined_on_host, split_like
 from unifreeze.weights.manifest import SavedArray
 from unifreeze.weights.model import Arrays, Model
 from unifreeze.weights.options import Declared
@@ -51,12 +53,14 @@ def save(
 
     Args:
         path: A local file. If it exists, it must be empty or one that `save` wrote.
-        params: The model, in any framework, or a train state.
+        params: The model in any framework, a train state, or the tuple `(trainable, frozen)`.
         spec: What was trained.
         backend: The framework of plain dicts, in place of a guess.
     """
     file = writing.destination(path)
-    model = Model(params, backend, "model")
+    model = Model(
+        joined_on_host(Halves(*params)) if are_halves(params) else params, backend, "model"
+    )
     plan = bind(model.tree, spec, backend, shapes_only=True)[1]
     records, arrays = [], {}
     for i, (leaf, part) in enumerate(zip(model.leaves, model.parts, strict=True)):
@@ -103,16 +107,29 @@ def restore(
 
     Args:
         path: A file that `save` wrote.
-        base: The model that the fine-tuning started from.
+        base: The model that the fine-tuning started from, or its halves as `(trainable, frozen)`.
         rename: As in `transfer`, with the file as the source.
         layouts: As in `transfer`.
         backend: The framework of plain dicts, in place of a guess.
 
     Returns:
-        A new model of the base's type. It has copies of the frozen weights, so a step may donate
-        it.
+        A new model of the base's type, or new halves. It has copies of the frozen weights, so a
+        step may donate it.
     """
-    file = Path(path)
+    if not are_halves(base):
+        return _restored(Path(path), base, rename, layouts, backend)
+    halves = Halves(*cast(tuple[Any, Any], base))
+    model = _restored(Path(path), joined_on_host(halves), rename, layouts, backend)
+    return cast(Params, split_like(halves, model))
+
+
+def _restored(
+    file: Path,
+    base: Any,
+    rename: Renames | None,
+    layouts: Mapping[str, Declared] | None,
+    backend: str | None,
+) -> Any:
     records, arrays = manifest.load(file)
     model = Model(base, backend, "base")
     declared = model.by_part(choose_layouts(model.outline, layouts))

@@ -34,7 +34,7 @@ def _filled(source: Arrays, target: Model, j: int, conversions: list[Conversion]
     part, old = target.parts[j], target.values[j]
     if part.dtype.startswith("key"):
         data = jnp.array(source.read(conversions[0].source.part))
-        return _place(jax.random.wrap_key_data(data, dtype=old.dtype), old)
+        return placed_like(jax.random.wrap_key_data(data, dtype=old.dtype), old)
     # Always a new buffer: on the CPU, JAX and NumPy share memory where they can.
     new = np.empty(part.shape, jnp.dtype(part.dtype))
     if kept is not None or any(conversion.grows for conversion in conversions):
@@ -53,7 +53,7 @@ def _filled(source: Arrays, target: Model, j: int, conversions: list[Conversion]
         place[...] = value
     if kept is not None:
         np.copyto(new, target.arrays.read(j), where=as_mask(kept))
-    return _place(new, old)
+    return placed_like(new, old)
 
 
 def _value(source: Arrays, conversion: Conversion, target: ModelArray) -> np.ndarray:
@@ -80,11 +80,12 @@ def _cast(value: np.ndarray, dtype: np.dtype, part: ModelArray) -> np.ndarray:
     return cast
 
 
-def _place(array: Any, like: Any) -> Any:
+def placed_like(array: Any, like: Any) -> Any:
+    """`array` as the same sort of array as `like`, and on its devices."""
     if isinstance(like, ForeignArray):
         return like.like(array)
     if isinstance(like, jax.Ref):
-        return jax.new_ref(_place(array, like[...]))
+        return jax.new_ref(placed_like(array, like[...]))
     if isinstance(like, np.ndarray):
         return array
     if isinstance(like, (np.generic, bool, int, float, complex)):

@@ -6,6 +6,7 @@ import math
 import time
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -17,59 +18,73 @@ def clock():
     return time.process_time() if jax.default_backend() == "cpu" else time.perf_counter()
 
 
-class _Contender:
+def peak_bytes(compiled):
+    """By XLA's count: arguments, results that reuse no donated argument, and temporary memory."""
+    found = compiled.memory_analysis()
+    results = found.output_size_in_bytes - found.alias_size_in_bytes
+    return found.argument_size_in_bytes + results + found.temp_size_in_bytes
+
+
+def _megabytes(*trees):
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(trees)) / 1e6
+
+
+class Compiled:
+    """A recipe with its own copy of what it donates. A call takes one step and gives the loss."""
+
     def __init__(self, recipe):
-        self.step, self.params, self.state, batch = recipe
-        self.batch = jax.device_put(batch)
-        self.compile_s = self.step_s = math.inf
+        self.step = jax.jit(recipe.step, donate_argnums=recipe.donated, keep_unused=True)
+        self.params, self.state = jax.tree.map(jnp.array, (recipe.params, recipe.state))
+        self.batch, self.held = jax.device_put((recipe.batch, recipe.held))
+        self.compile_s = math.inf
 
     def compile(self):
         jax.clear_caches()
         gc.collect()
         start = clock()
-        step = jax.jit(self.step, donate_argnums=(0, 1))
-        self.compiled = step.lower(self.params, self.state, self.batch).compile()
+        self.compiled = self.step.lower(self.params, self.state, self.batch, *self.held).compile()
         self.compile_s = min(self.compile_s, clock() - start)
 
-    def run(self, steps):
-        start = clock()
-        for _ in range(steps):
-            self.params, self.state, metrics = self.compiled(self.params, self.state, self.batch)
-        jax.block_until_ready((self.params, self.state, metrics))
-        self.step_s = min(self.step_s, (clock() - start) / steps)
-        return float(metrics[0])
+    def __call__(self):
+        results = self.compiled(self.params, self.state, self.batch, *self.held)
+        self.params, self.state, metrics = results
+        return metrics[0]
+
+    def figures(self):
+        return {
+            "compile_s": self.compile_s,
+            "peak_mb": peak_bytes(self.compiled) / 1e6,
+            "temp_mb": self.compiled.memory_analysis().temp_size_in_bytes / 1e6,
+            "weights_mb": _megabytes(self.params, self.held),
+            "state_mb": _megabytes(self.state),
+        }
 
 
-def steps(recipes, compared, seconds):
-    """Figures for each recipe: the least of several rounds, in which the recipes take turns.
+def times(calls, seconds):
+    """Each call's first three losses, and its least time in rounds in which the calls take turns.
 
-    The `compared` ones compile twice. Each runs for about `seconds`, and at least three rounds.
+    Each runs for about `seconds`, and at least three rounds.
     """
-    contenders = {name: _Contender(recipe) for name, recipe in recipes.items()}
-    for name in [*contenders, *compared]:
-        contenders[name].compile()
-    losses = {name: [one.run(1), one.run(1)] for name, one in contenders.items()}
-
-    spent = dict.fromkeys(contenders, 0.0)
+    losses = {name: [float(call()) for _ in range(3)] for name, call in calls.items()}
+    least, spent = dict.fromkeys(calls, math.inf), dict.fromkeys(calls, 0.0)
     for round_number in itertools.count():
-        due = [name for name in contenders if round_number < 3 or spent[name] < seconds]
+        due = [name for name in calls if round_number < 3 or spent[name] < seconds]
         if not due:
             break
         for name in due:
-            start = clock()
-            contenders[name].run(math.ceil(0.05 / contenders[name].step_s))
-            spent[name] += clock() - start
+            count, start = max(1, math.ceil(0.05 / least[name])), clock()
+            jax.block_until_ready([calls[name]() for _ in range(count)])
+            took = clock() - start
+            least[name], spent[name] = min(least[name], took / count), spent[name] + took
+    return {name: {"step_ms": least[name] * 1e3, "first_losses": losses[name]} for name in calls}
 
-    return {
-        name: {
-            "step_ms": one.step_s * 1e3,
-            "compile_s": one.compile_s,
-            "temp_mb": one.compiled.memory_analysis().temp_size_in_bytes / 1e6,
-            "state_mb": sum(leaf.nbytes for leaf in jax.tree.leaves(one.state)) / 1e6,
-            "first_losses": losses[name],
-        }
-        for name, one in contenders.items()
-    }
+
+def steps(recipes, compared, seconds):
+    """Time and memory for each recipe. The `compared` ones compile twice."""
+    calls = {name: Compiled(recipe) for name, recipe in recipes.items()}
+    for name in [*calls, *compared]:
+        calls[name].compile()
+    return {name: found | calls[name].figures() for name, found in times(calls, seconds).items()}
 
 
 GROUPS = 20

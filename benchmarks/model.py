@@ -1,6 +1,7 @@
 """The models that are measured: a transformer classifier, and a large embedding table."""
 
 from dataclasses import dataclass
+from operator import itemgetter
 
 import jax
 import jax.numpy as jnp
@@ -64,6 +65,25 @@ def batch(vocabulary=VOCABULARY):
     tokens = rng.integers(vocabulary, size=BATCH, dtype=np.int32)
     tokens[:, :2] = np.arange(vocabulary - NEW_ROWS, vocabulary).reshape(-1, 2)
     return tokens, rng.integers(CLASSES, size=BATCH[0], dtype=np.int32)
+
+
+def split_stack(blocks, last, unroll):
+    """Two lists for `_run`: the frozen stack, and the last layers as a stack or one by one."""
+    parts = range(-last, 0) if unroll else [np.s_[-last:]]
+    frozen, *trained = (jax.tree.map(itemgetter(part), blocks) for part in [np.s_[:-last], *parts])
+    return [frozen], trained
+
+
+def split(params, unroll=False):
+    """By hand: the last two blocks and the head, and the rest. A stack no longer fits its file."""
+    blocks = params["blocks"]
+    listed = isinstance(blocks, list)
+    first, last = (blocks[:-2], blocks[-2:]) if listed else split_stack(blocks, 2, unroll)
+    return {"blocks": last, "head": params["head"]}, {"embed": params["embed"], "blocks": first}
+
+
+def join(trained, frozen):
+    return frozen | trained | {"blocks": frozen["blocks"] + trained["blocks"]}
 
 
 def _dense(layer, x):

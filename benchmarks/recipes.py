@@ -1,17 +1,12 @@
-"""Ways to train part of a model with AdamW: unifreeze's, and the best hand-written ones.
-
-Each returns a `Recipe`, whose `step(params, state, batch)` gives `(params, state, metrics)`.
-The first metric is the loss.
-"""
+"""AdamW on whole trees with unifreeze, and the usual recipes that it is compared with."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
-from model import DEPTH, NEW_ROWS, loss
+from model import DEPTH, NEW_ROWS, join, loss, split
 
 import unifreeze
 
@@ -21,25 +16,30 @@ CLIP = optax.clip_by_global_norm(1.0)
 
 
 class Recipe(NamedTuple):
+    """`step(params, state, batch, *held)` gives `(params, state, metrics)`, the loss first."""
+
     step: Callable
     params: Any
     state: Any
     batch: Any
+    held: tuple = ()
+    """Weights that a step reads and does not return."""
+    donated: tuple = (0, 1)
 
 
-def _optax_loop(params, batch, tx, value_and_grad, log_norm=False):
+def _optax_loop(params, batch, tx, value_and_grad, log_norm=False, apply=optax.apply_updates):
     def step(params, state, batch):
         value, grads = value_and_grad(params, batch)
         updates, state = tx.update(grads, state, params)
         metrics = (value, optax.tree.norm(grads)) if log_norm else (value,)
-        return optax.apply_updates(params, updates), state, metrics
+        return apply(params, updates), state, metrics
 
     return Recipe(step, params, tx.init(params), batch)
 
 
-def ours(params, batch, spec=LAST_TWO, clip=False):
+def ours(params, batch, spec=LAST_TWO, clip=False, apply=optax.apply_updates):
     tx = unifreeze.optimizer(params, spec, ADAMW, before=CLIP if clip else None)
-    return _optax_loop(params, batch, tx, unifreeze.value_and_grad(loss, spec), log_norm=clip)
+    return _optax_loop(params, batch, tx, unifreeze.value_and_grad(loss, spec), clip, apply)
 
 
 def precomputed(params, batch, spec):
@@ -84,29 +84,16 @@ def masked_rows(params, batch):
     return _masked(params, batch, {"embed": True, "head": False}, "embed", NEW_ROWS)
 
 
-def _partitioned(trained, frozen, join, batch):
-    def step(params, state, batch):
-        trained, frozen = params
+def by_hand(params, batch, unroll=False):
+    """Two trees, of which the frozen one is passed in and never returned."""
+
+    def step(trained, state, batch, frozen):
         value, grads = jax.value_and_grad(lambda t: loss(join(t, frozen), batch))(trained)
         updates, state = ADAMW.update(grads, state, trained)
-        return (optax.apply_updates(trained, updates), frozen), state, (value,)
+        return optax.apply_updates(trained, updates), state, (value,)
 
-    return Recipe(step, (trained, frozen), ADAMW.init(trained), batch)
-
-
-def by_hand(params, batch):
-    """Two trees. A stack becomes two stacks, so the checkpoint no longer fits the model."""
-    blocks = params["blocks"]
-    first, last = (
-        blocks[part] if isinstance(blocks, list) else jax.tree.map(lambda x, p=part: x[p], blocks)
-        for part in (np.s_[:-2], np.s_[-2:])
-    )
-
-    def join(trained, frozen):
-        return frozen | trained | {"blocks": [frozen["blocks"], trained["blocks"]]}
-
-    trained = {"blocks": last, "head": params["head"]}
-    return _partitioned(trained, {"embed": params["embed"], "blocks": first}, join, batch)
+    trained, frozen = split(params, unroll)
+    return Recipe(step, trained, ADAMW.init(trained), batch, (frozen,))
 
 
 def in_nnx(params, batch, by_hand):

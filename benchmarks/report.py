@@ -1,116 +1,103 @@
-"""Turns results into Markdown tables and a chart."""
+"""Turns the results of run.py into Markdown tables and a chart."""
 
-import re
+from cases import CASES
+from page import number, table
+from targets import TARGETS
 
-from cases import TARGETS, TITLES
-
-FIGURES = {
+COLUMNS = {
+    "peak_mb": "peak MB",
+    "temp_mb": "temporary MB",
+    "weights_mb": "weights MB",
+    "state_mb": "state MB",
     "step_ms": "step, ms",
     "compile_s": "compile, s",
-    "temp_mb": "temporary MB",
-    "state_mb": "state MB",
+    "build_s": "seconds",
 }
 NOUNS = {
+    "peak_mb": "peak memory",
+    "temp_mb": "temporary memory",
+    "weights_mb": "stored weights",
+    "state_mb": "state",
     "step_ms": "step time",
     "compile_s": "compile time",
-    "temp_mb": "temporary memory",
-    "state_mb": "state",
     "build_s": "time",
 }
+CHARTED = ("listed", "clipped", "stacked", "embedding", "stacked-microbatches", "tied", "experts")
 
 
-def _number(value):
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+def _title(case, size):
+    return CASES[case].title + ("" if size == "1x" else f", {size}")
 
 
-def _table(header, rows):
-    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
-
-
-def _verdict(target, cases):
-    if target.case not in cases:
-        return ""
-    over, under = (cases[target.case][name][target.figure] for name in (target.over, target.under))
-    ratio = over / under
+def _verdict(target, found):
+    ratio, (over, *under) = target.ratio(found), target.recipes(found)
+    best = min(under, key=lambda name: found[name][target.figure], default=None)
     met = ratio >= target.at_least if target.at_least else ratio <= target.at_most
-    return _number(ratio) if met else f"**{_number(ratio)}, missed**"
+    shown = f"{ratio:.3f}" if ratio < 10 else number(ratio)
+    return [
+        f"{NOUNS[target.figure]}: {over} / {best or f'{number(target.under)} MB'}",
+        f"at least {target.at_least}" if target.at_least else f"at most {target.at_most}",
+        shown if met else f"**{shown}, missed**",
+    ]
 
 
-def targets(results):
-    sizes = results["sizes"]
+def _targets(runs):
     rows = [
-        [
-            TITLES[target.case],
-            f"{NOUNS[target.figure]}: {target.over} / {target.under}",
-            f"at least {target.at_least}" if target.at_least else f"at most {target.at_most}",
-            *(_verdict(target, cases) for cases in sizes.values()),
-        ]
+        [_title(case, size), *_verdict(target, found)]
+        for case, size, found in runs
         for target in TARGETS
-        if any(target.case in cases for cases in sizes.values())
+        if target.case == case and target.over in found
     ]
-    return _table(["case", "ratio", "target", *(f"{size} model" for size in sizes)], rows)
+    return table(["case", "ratio", "target", "result"], rows)
 
 
-def figures(cases):
+def _figures(runs):
+    columns = [key for key in COLUMNS if key in next(iter(runs[0][2].values()))]
     rows = [
-        ["" if i else TITLES[case], name, *(_number(found[figure]) for figure in FIGURES)]
-        for case, recipes in cases.items()
-        if case != "building"
-        for i, (name, found) in enumerate(recipes.items())
+        ["" if i else _title(case, size), name, *(number(figures[key]) for key in columns)]
+        for case, size, found in runs
+        for i, (name, figures) in enumerate(found.items())
     ]
-    parts = [_table(["case", "recipe", *FIGURES.values()], rows)] if rows else []
-    if "building" in cases:
-        rows = [[name, _number(found["build_s"])] for name, found in cases["building"].items()]
-        parts.append(_table([TITLES["building"], "seconds"], rows))
-    return "\n\n".join(parts)
+    return table(["case", "recipe", *(COLUMNS[key] for key in columns)], rows)
 
 
 def markdown(results):
+    sections = {}
+    for case in CASES:
+        for size, cases in results["sizes"].items():
+            if case in cases:
+                sections.setdefault(CASES[case].section, []).append((case, size, cases[case]))
     parts = ["{device}, jax {jax}, optax {optax}. Times are {clock}.".format(**results)]
-    for size, cases in results["sizes"].items():
-        parts += [f"#### The {size} model", figures(cases)]
-    return "\n\n".join([*parts, "#### Targets", targets(results)])
-
-
-def update_page(page, results):
-    """Replaces what the page has between `<!-- cpu -->` and `<!-- /cpu -->`, or `gpu`."""
-    start, end = f"<!-- {results['platform']} -->", f"<!-- /{results['platform']} -->"
-    text, count = re.subn(
-        f"{start}.*{end}",
-        lambda _: f"{start}\n\n{markdown(results)}\n\n{end}",
-        page.read_text("utf-8"),
-        flags=re.DOTALL,
-    )
-    if not count:
-        raise SystemExit(f"{page} has no {start} ... {end} to put the tables in")
-    page.write_text(text, "utf-8")
+    for section, runs in sections.items():
+        parts += [f"### {section}", _targets(runs), _figures(runs)]
+    return "\n\n".join(parts)
 
 
 def chart(path, results):
     from matplotlib.figure import Figure
 
-    size, cases = next(iter(results["sizes"].items()))
-    shown = [
-        c for c in ("listed", "clipped", "stacked", "embedding", "precompute-head") if c in cases
-    ]
+    cases = results["sizes"].get("1x", {})
+    shown = [case for case in CHARTED if case in cases]
     if not shown:
         return
+    memory = "peak_mb" if "peak_mb" in cases[shown[0]]["unifreeze"] else "temp_mb"
     bars = [len(cases[case]) for case in shown]
     figure = Figure(figsize=(9, 0.9 + 0.26 * sum(bars) + 0.4 * len(bars)), layout="constrained")
     grid = figure.subplots(len(shown), 2, squeeze=False, height_ratios=bars)
     for case, row in zip(shown, grid, strict=True):
         names = list(cases[case])
         colours = ["#0b6bcb" if name.startswith("unifreeze") else "#a9b1ba" for name in names]
-        for axes, key, unit in zip(row, ("step_ms", "temp_mb"), ("ms", "MB"), strict=True):
+        for axes, key, unit in zip(row, (memory, "step_ms"), ("MB", "ms"), strict=True):
             values = [cases[case][name][key] for name in names]
-            labels = [f"{_number(value)} {unit}" for value in values]
+            labels = [f"{number(value)} {unit}" for value in values]
             axes.bar_label(axes.barh(names, values, color=colours), labels, padding=3, fontsize=9)
             axes.set(xticks=[], xlim=(0, 1.25 * max(values)))
             axes.invert_yaxis()
             axes.tick_params(length=0, labelleft=axes is row[0])
             axes.spines[["top", "right", "bottom"]].set_visible(False)
-        row[0].set_title(TITLES[case], loc="left", fontsize=10, fontweight="bold")
-    figure.suptitle("Time (left) and temporary memory (right) of one AdamW step")
-    note = f"{results['device']}, {size} model, {results['clock']}. Each panel has its own scale."
+        title = f"{CASES[case].section}: {CASES[case].title}"
+        row[0].set_title(title, loc="left", fontsize=10, fontweight="bold")
+    figure.suptitle(f"{NOUNS[memory].capitalize()} (left) and time (right) of one AdamW step")
+    note = f"{results['device']}, {results['clock']}. Each panel has its own scale."
     figure.supxlabel(note, fontsize=8)
     figure.savefig(path, dpi=130)

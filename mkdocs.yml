@@ -27,18 +27,24 @@ nav:
   - PyTorch: pytorch.md
   - Coming from elsewhere: coming-from.md
   - Training:
+      - halves.md
       - optimizers.md
       - stages.md
       - changing-the-spec.md
       - batchnorm.md
       - precision.md
       - sharding.md
+      - other-libraries.md
   - Weights and settings:
       - weights.md
       - porting.md
       - dialects.md
       - cli.md
-  - performance.md
+  - Speed and memory:
+      - performance.md
+      - slices.md
+      - precompute.md
+      - measurements.md
   - limits.md
   - API: api.md
   - Extending:

@@ -2,6 +2,9 @@
 
 import logging
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import chex
 import equinox as eqx
@@ -173,3 +176,12 @@ def test_gradual_unfreezing(tmp_path):
     np.testing.assert_allclose(shares, np.repeat(trained, 3) / sum(sizes.values()))
     assert losses[0] == pytest.approx(np.log(10)) and losses[-1] < losses[0]
     assert matplotlib.image.imread(plot).std() > 0
+
+
+def test_stochastic_reconfiguration():
+    """In a process of its own, since NetKet changes JAX's settings for good."""
+    script = Path(quickstart.__file__).with_name("stochastic_reconfiguration.py")
+    output = subprocess.run([sys.executable, script], check=True, capture_output=True, text=True)
+    found = {name: float(x) for name, x in re.findall(r"(?m)^(\w+) +(\S+)$", output.stdout)}
+    assert found["parameters"] == 8 + 4 * 2
+    assert 0 <= found["after"] - found["exact"] < (found["before"] - found["exact"]) / 2

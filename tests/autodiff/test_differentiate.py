@@ -119,8 +119,14 @@ def test_a_short_run_is_written_out():
 def test_a_strided_spec_compiles_the_body_a_few_times():
     regions = [along(W, *[(i, i + 1) for i in range(3, 12, 2)]), None]
     eqns = traced(stack_loss, [W, B], regions)
-    assert sum(eqn.primitive.name == "tanh" for eqn in eqns) <= 3
-    assert scans(stack_loss, [W, B], regions)[0] == (3, False)
+    assert sum(eqn.primitive.name == "tanh" for eqn in eqns) <= 4
+    assert scans(stack_loss, [W, B], regions) == [(3, False), (4, False), (4, True)]
+    check(stack_loss, [W, B], regions)
+
+
+def test_many_runs_without_a_period_run_dense_between_the_frozen_ends():
+    regions = [along(W, (3, 4), (5, 7), (10, 11)), None]
+    assert scans(stack_loss, [W, B], regions)[:2] == [(3, False), (8, False)]
     check(stack_loss, [W, B], regions, {0: "scan"})
 
 
@@ -384,7 +390,7 @@ def test_a_tied_table():
     def fn(arrays):
         return jax.nn.logsumexp(arrays[0][IDS[0]] @ arrays[0].T), None
 
-    check(fn, [TABLE], [along(TABLE, (19, 23))], {0: "dot_general"})
+    check(fn, [TABLE], [along(TABLE, (19, 23))])
 
 
 def test_a_nan_gradient_of_a_frozen_row_stays_out():

@@ -23,10 +23,14 @@ def tied(params, ids, scale=1):
 
 
 def test_dense_arrays_names_the_path_and_the_operation():
+    def decayed(params, ids, scale):
+        return tied(params, ids, scale) + jnp.abs(params["two"]["embedding"]).sum()
+
     shapes, ids = jax.eval_shape(lambda: (tables(), IDS))
-    found = unifreeze.dense_arrays(tied, shapes, "train *.weight[-2:]", ids, scale=2)
-    assert found == {"two.weight": "dot_general"}
-    assert unifreeze.dense_arrays(tied, shapes, "train two", ids) == {}
+    found = unifreeze.dense_arrays(decayed, shapes, "train *.weight[-2:]", ids, scale=2)
+    assert found == {"two.weight": "abs"}
+    assert unifreeze.dense_arrays(decayed, shapes, "train two", ids, 2) == {}
+    assert unifreeze.dense_arrays(tied, shapes, "train *.weight[-2:]", ids) == {}
 
 
 def test_stop_gradient_with_slices_inside_the_loss_holds_and_is_reported():

@@ -106,6 +106,34 @@ def test_gradients_and_training_equal_the_masked_reference(name, framework, stac
         assert not model.to_reference(grads)[key][~trains].any()
 
 
+@pytest.mark.parametrize(("name", "framework", "stacked"), zoo.CASES)
+def test_training_on_the_halves_equals_the_masked_reference(name, framework, stacked):
+    spec, mask = random_spec(name, f"halves {name} {framework}")
+    model = zoo.build(name, framework, stacked)
+    trainable, frozen = unifreeze.partition(model.params, spec)
+    tx = unifreeze.optimizer(model.params, spec, ADAMW, compact=stacked)
+
+    @eqx.filter_jit
+    def step(trainable, state, frozen):
+        loss = unifreeze.on_parts(model.loss)
+        value, grads = jax.value_and_grad(loss)(trainable, frozen, model.batch)
+        updates, state = tx.update(grads, state, trainable)
+        return optax.apply_updates(trainable, updates), state, value
+
+    state = jax.jit(tx.init)(trainable)
+    assert jax.tree.structure(state) == jax.tree.structure(
+        eqx.filter_eval_shape(tx.init, model.params)
+    )
+    weights = zoo.weights(name)
+    reference_state = jax.jit(ADAMW.init)(weights)
+    for _ in range(STEPS):
+        trainable, state, value = step(trainable, state, frozen)
+        weights, reference_state, want, _ = reference_step(name)(weights, reference_state, mask)
+        np.testing.assert_allclose(value, want, rtol=1e-4)
+    trained = eqx.filter_jit(unifreeze.combine)(trainable, frozen)
+    assert_close(model.to_reference(trained), weights, spec)
+
+
 @pytest.mark.parametrize("framework", zoo.FRAMEWORKS)
 def test_every_frameworks_stack_and_embedding_are_rewritten(framework):
     model = zoo.build("transformer", framework, stacked=True)

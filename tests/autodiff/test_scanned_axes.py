@@ -42,10 +42,18 @@ def through_precompute(loss, params, spec):
     return unifreeze.grad(rest, spec)(params, trunk(X))
 
 
+def through_halves(loss, params, spec):
+    trainable, frozen = unifreeze.partition(params, spec)
+    zeros = unifreeze.partition(jax.tree.map(jnp.zeros_like, params), spec)[1]
+    grads = jax.jit(jax.grad(unifreeze.on_parts(loss)))(trainable, frozen, X)
+    return unifreeze.combine(grads, zeros)
+
+
 WAYS = {
     "eager": lambda loss, params, spec: unifreeze.grad(loss, spec)(params, X),
     "jit": lambda loss, params, spec: jax.jit(unifreeze.grad(loss, spec))(params, X),
     "precompute": through_precompute,
+    "halves": through_halves,
 }
 
 

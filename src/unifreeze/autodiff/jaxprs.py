@@ -110,6 +110,11 @@ def scan_arity(eqn: JaxprEqn) -> tuple[int, int]:
     return same_rank(eqn.invars, body.invars) - carried, carried
 
 
+def types(atoms: Iterable[Any]) -> list[Any]:
+    """The types of an equation's arguments or results, which are those of arrays."""
+    return [atom.aval for atom in atoms]
+
+
 def variables(atoms: Iterable[Any]) -> list[Var]:
     return [atom for atom in atoms if not isinstance(atom, Literal)]
 

@@ -92,7 +92,7 @@ def _call(fn: Callable[..., Any], halves: Halves, state: Any, arguments: Any) ->
 
 
 def _rewritten(of_arrays: OfArrays, trained: Mapping[int, Pair], arguments: Any) -> Any:
-    """The pair that `of_arrays` gives for the joined arrays, or `None` if a jaxpr cannot hold it."""
+    """What `of_arrays` gives for the joined arrays, or `None` if a jaxpr cannot hold it."""
     wholes, values = {}, []
     for i, pair in trained.items():
         if (region := pair.region) is None:

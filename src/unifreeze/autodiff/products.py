@@ -36,7 +36,8 @@ def dot_general(replay: Replay, eqn: JaxprEqn, args: list[Value], _: Any) -> lis
     weight, other = args[side], replay.densify(args[1 - side], "dot_general")
     summed, batch = eqn.params["dimension_numbers"]
     paired = [(*summed[i], *batch[i]) for i in (0, 1)]
-    free = [(i, a) for i in (0, 1) for a in range(eqn.invars[i].aval.ndim) if a not in paired[i]]
+    ranks = [operand.ndim for operand in jaxprs.types(eqn.invars)]
+    free = [(i, axis) for i in (0, 1) for axis in range(ranks[i]) if axis not in paired[i]]
     result_axes = [*((side, axis) for axis in batch[side]), *free]
     partners = dict(zip(paired[side], paired[1 - side], strict=True))
     roles = [
@@ -55,7 +56,7 @@ def ragged_dot(replay: Replay, eqn: JaxprEqn, args: list[Value], _: Any) -> list
     """Rows that are sorted into groups, each times the matrix of its group."""
     numbers, weight = eqn.params["ragged_dot_dimension_numbers"], args[1]
     (row_axes, summed), _ = numbers.dot_dimension_numbers
-    is_usual = [var.aval.ndim for var in eqn.invars] == [2, 3, 1] and tuple(row_axes) == (1,)
+    is_usual = [x.ndim for x in jaxprs.types(eqn.invars)] == [2, 3, 1] and tuple(row_axes) == (1,)
     if not (is_usual and isinstance(weight, Sliced) and numbers.rhs_group_dimensions):
         return None
     if eqn.params["group_offset"] is not None:
@@ -111,7 +112,7 @@ def _on_automatic_axes(
     eqn: JaxprEqn, compute: Callable[..., Any], *args: Value
 ) -> list[Value] | None:
     """The result of `compute`. Shardings in types cannot follow a slice, so they are set aside."""
-    sharding = eqn.outvars[0].aval.sharding
+    sharding = jaxprs.types(eqn.outvars)[0].sharding
     specs = [jax.typeof(array).sharding.spec for array in jax.tree.leaves(args)]
     if any(spec.unreduced or spec.reduced for spec in [*specs, sharding.spec]):
         return None

@@ -59,7 +59,7 @@ def _between(value: Sliced, axis: int, start: int, stop: int) -> Value:
 
 def reshape(_: Replay, eqn: JaxprEqn, args: list[Value], __: Any) -> list[Value] | None:
     """Also for `squeeze`, and for a `broadcast_in_dim` that only adds axes of length 1."""
-    value, shape = args[0], eqn.outvars[0].aval.shape
+    value, shape = args[0], jaxprs.types(eqn.outvars)[0].shape
     order = list(eqn.params.get("dimensions") or eqn.params.get("broadcast_dimensions", ()))
     if order != sorted(order) or math.prod(shape) != value.base.size:
         return None

@@ -65,6 +65,8 @@ class Sliced:
 
     def window(self, starts: Sequence[int], stops: Sequence[int]) -> Value:
         """`lax.slice` of this value."""
+        if not any(starts) and tuple(stops) == self.base.shape:
+            return self
         base = lax.slice(self.base, starts, stops)
         box = tuple(map(clip, self.box, starts, stops))
         if not all(box):

@@ -53,7 +53,8 @@ def on_shard(region: Region, shape: tuple[int, ...], path: str) -> Region:
             "is not the same part of every shard. Shard another axis of it, or make this call "
             "outside shard_map and inside the same jit."
         )
-    box = [((0, shape[i]),) if i in split else runs for i, runs in enumerate(region.boxes[0])]
+    [whole] = list(region.boxes)
+    box = [((0, shape[i]),) if i in split else runs for i, runs in enumerate(whole)]
     return Region(shape, (tuple(box),))
 
 

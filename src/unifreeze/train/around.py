@@ -18,10 +18,10 @@ class AroundState(NamedTuple):
 def hiding_waiting_stages(wrapped: Optimizer, division: Division) -> Optimizer:
     """`wrapped`, which neither sees the gradients of a stage that has not begun nor moves it."""
 
-    def update(grads: Any, state: AroundState, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         groups = state_of_groups(state)
         step = groups.step if isinstance(groups, StagedState) else 0
-        grads = division.running(grads, step)
+        grads = division.running(updates, step)
         updates, inner_state = wrapped.update(grads, state.inner_state, params, **extra)
         return division.running(updates, step), AroundState(inner_state)
 

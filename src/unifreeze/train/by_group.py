@@ -67,11 +67,12 @@ class ByGroup:
         self,
         of_grads: Division,
         of_params: Division,
-        grads: Any,
+        updates: Any,
         state: Any,
         params: Any = None,
         **extra: Any,
     ) -> tuple[Any, Any]:
+        grads = updates
         step, before = (state.step, state.before) if self.is_staged else (0, ())
         if self._before is not None:
             running = None if params is None else of_params.running(params, step)

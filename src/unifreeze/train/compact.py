@@ -19,9 +19,9 @@ def compacted(inner: Optimizer) -> Optimizer:
     Its `update` also takes a state with them, or without boxes, and gives back one like that.
     """
 
-    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         stored, structure = jax.tree.flatten_with_path(state)
-        fresh = jax.eval_shape(inner.init, grads if params is None else params)
+        fresh = jax.eval_shape(inner.init, updates if params is None else params)
         expected, full = jax.tree.flatten_with_path(fresh)
         pairs = zip(stored, expected, strict=False)
         if len(stored) != len(expected) or any(b[: len(a)] != a for (a, _), (b, _) in pairs):
@@ -29,8 +29,10 @@ def compacted(inner: Optimizer) -> Optimizer:
                 "this state was made for other parameters or another optimizer. After changing a "
                 "spec, convert the state with carry_state."
             )
-        grads, state = inner.update(grads, full.unflatten(x for _, x in stored), params, **extra)
-        return grads, structure.unflatten(jax.tree.leaves(state))
+        updates, state = inner.update(
+            updates, full.unflatten(x for _, x in stored), params, **extra
+        )
+        return updates, structure.unflatten(jax.tree.leaves(state))
 
     return Optimizer(lambda params: _pruned(inner.init(params)).node, update)
 

@@ -1,6 +1,6 @@
 """Master copies: what trains, kept in a wider dtype than the model's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -59,7 +59,7 @@ def with_master(
         copies = jax.tree.map(copy, params)
         return MasterState(copies, inner.init(_where_copied(_second, params, copies)))
 
-    def update(grads: Any, state: MasterState, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         if params is None:
             raise SpecError(
                 "with master=, update needs the parameters: update(grads, state, params)"
@@ -73,9 +73,9 @@ def with_master(
 
         wide = _where_copied(_second, params, state.copies)
         extra = restated(extra, widened, rounded)
-        moves, inner_state = inner.update(widened(grads), state.inner_state, wide, **extra)
+        moves, inner_state = inner.update(widened(updates), state.inner_state, wide, **extra)
         moved = optax.apply_updates(wide, moves)
-        updates = _where_copied(_towards, moves, state.copies, moved, params)
+        updates = jax.tree.map(_update, moves, state.copies, moved, params)
         copies = jax.tree.map(lambda x, old: old if _is_masked(old) else x, moved, state.copies)
         return updates, MasterState(copies, inner_state)
 
@@ -107,14 +107,9 @@ def warn_of_rounding(trained: Sequence[Leaf], plan: Plan) -> bool:
     return bool(narrow)
 
 
-def _where_copied(change: Any, tree: Any, copies: Any, *others: Any) -> Any:
-    """`tree`, with `change(leaf, copy, *others)` at each leaf that has a copy."""
-    return jax.tree.map(
-        lambda x, copy, *more: x if _is_masked(copy) else change(x, copy, *more),
-        tree,
-        copies,
-        *others,
-    )
+def _where_copied(change: Callable[[Any, Any], Any], tree: Any, copies: Any) -> Any:
+    """`tree`, with `change(leaf, copy)` at each leaf that has a copy."""
+    return jax.tree.map(lambda x, copy: x if _is_masked(copy) else change(x, copy), tree, copies)
 
 
 def _is_masked(node: Any) -> bool:
@@ -125,6 +120,9 @@ def _second(_: Any, copy: Any) -> Any:
     return copy
 
 
-def _towards(_: Any, __: Any, moved: Any, param: Any) -> Any:
+def _update(move: Any, copy: Any, moved: Any, param: Any) -> Any:
+    """What brings `param` to its copy, which has `moved`. Without a copy it is `move` itself."""
+    if _is_masked(copy):
+        return move
     target = moved.astype(param.dtype)
     return jnp.where(target == param, 0, target - param)  # An infinite weight stays as it is.

@@ -1,7 +1,6 @@
 """Times recipes side by side."""
 
 import gc
-import itertools
 import math
 import time
 
@@ -60,23 +59,23 @@ class Compiled:
         }
 
 
-def times(calls, seconds):
-    """Each call's first three losses, and its least time in rounds in which the calls take turns.
+def times(calls, seconds, summary=min):
+    """Each call's first three losses, and a `summary` of its times in rounds of taking turns.
 
     Each runs for about `seconds`, and at least three rounds.
     """
     losses = {name: [float(call()) for _ in range(3)] for name, call in calls.items()}
-    least, spent = dict.fromkeys(calls, math.inf), dict.fromkeys(calls, 0.0)
-    for round_number in itertools.count():
-        due = [name for name in calls if round_number < 3 or spent[name] < seconds]
-        if not due:
-            break
+    step_ms, spent = {name: [] for name in calls}, dict.fromkeys(calls, 0.0)
+    while due := [name for name in calls if len(step_ms[name]) < 3 or spent[name] < seconds]:
         for name in due:
-            count, start = max(1, math.ceil(0.05 / least[name])), clock()
+            count, start = math.ceil(50 / min(step_ms[name], default=50)), clock()
             jax.block_until_ready([calls[name]() for _ in range(count)])
             took = clock() - start
-            least[name], spent[name] = min(least[name], took / count), spent[name] + took
-    return {name: {"step_ms": least[name] * 1e3, "first_losses": losses[name]} for name in calls}
+            step_ms[name].append(took / count * 1e3)
+            spent[name] += took
+    return {
+        name: {"step_ms": summary(step_ms[name]), "first_losses": losses[name]} for name in calls
+    }
 
 
 def steps(recipes, compared, seconds):

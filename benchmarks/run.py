@@ -6,6 +6,7 @@ A full run also rewrites its tables in docs/measurements.md and the chart in doc
 import argparse
 import json
 import math
+import statistics
 import sys
 from pathlib import Path
 
@@ -37,7 +38,8 @@ def run_case(case, size, seconds):
     if section == BUILDING:
         return measure.building()
     if section == HOST:
-        found = measure.times(contenders(), 2 * seconds)
+        # The least of these rounds is a lucky one, and leaves out garbage collection.
+        found = measure.times(contenders(), 2 * seconds, statistics.median)
     else:
         recipes = contenders(model.SIZES[size])
         timed = [t for t in TARGETS if t.case == case and t.figure == "compile_s"]

@@ -80,7 +80,9 @@ def markdown(results):
             sizes = [_must_hold_mb(dtype, found["trained"])]
             sizes += [found[key] for key in ("arguments_mb", "temp_mb", "peak_mb")]
             summed = f"{found['summed'] / found['trained']:.4f}"
-            rows.append(["" if i else dtype, name, *map(page.number, sizes), summed])
+            gathers = [one for one in found["collectives"] if one[0] == "all-gather"]
+            gathered = f"{sum(math.prod(shape) * n for *_, shape, n in gathers) / 1e9:.1f}"
+            rows.append(["" if i else dtype, name, *map(page.number, sizes), summed, gathered])
     header = ["weights", "recipe", "must hold, MB", "arguments MB", "temporary MB", "peak MB"]
     made = results["dtypes"]["bfloat16"]["unifreeze"]["collectives"]
     largest = [
@@ -93,7 +95,7 @@ def markdown(results):
             "{devices} simulated CPU devices, jax {jax}. Sizes are for one device.".format(
                 **results
             ),
-            page.table([*header, "numbers summed / trained"], rows),
+            page.table([*header, "summed / trained", "gathered, billions"], rows),
             "The largest collectives of each kind in unifreeze's bfloat16 step:",
             page.table(["collective", "result on one device", "times in a step"], largest),
         ]

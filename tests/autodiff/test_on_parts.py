@@ -185,6 +185,8 @@ def test_with_precompute():
     for more in ("train layers[-3:], norm", "train gate"):
         with pytest.raises(SpecError, match="under this partition, but precompute"):
             ours(*partition(PARAMS, more), stored)
+        with pytest.raises(SpecError, match="under this partition, but precompute"):
+            jax.grad(jax.jit(on_parts(rest)))(*partition(PARAMS, more), stored)
 
 
 @pytest.mark.parametrize("wrapper", ["hold_norms", "grad", "value_and_grad"])
@@ -247,6 +249,8 @@ def test_nnx_state_that_would_be_lost_is_an_error(spec, jit):
         stateful(*partition(model, spec), nnx.state(model, nnx.RngState))
     with pytest.raises(SpecError, match=r"'body\.bias' is a parameter"):
         stateful(*partition(model, spec), nnx.state(model))
+    with pytest.raises(SpecError, match="state, but this is one array"):
+        stateful(*partition(model, spec), X)
     model.eval()
     assert_close(jit(on_parts(lambda model: model(X)))(*partition(model, spec)), model(X))
 
@@ -259,13 +263,16 @@ def test_a_write_to_a_parameter_is_an_error():
         on_parts(fn)(*partition(Noisy(nnx.Rngs(0)), "train head"))
 
 
-def test_an_nnx_argument_sees_its_changes():
+@pytest.mark.parametrize("spec", NOISY_SPECS)
+def test_an_nnx_argument_sees_its_changes_once(spec):
     @nnx.jit
     def draw(halves, rngs):
-        return on_parts(lambda p, rngs: p["w"] * rngs.normal((3,)))(*halves, rngs)
+        return on_parts(lambda model, rngs: model(rngs.normal(X.shape)))(*halves, rngs)
 
-    rngs, halves = nnx.Rngs(0), partition({"w": jnp.ones(3)}, "train w[-1]")
-    assert not np.allclose(draw(halves, rngs), draw(halves, rngs))
+    model, rngs, twin = Noisy(nnx.Rngs(0)), nnx.Rngs(1), nnx.Rngs(1)
+    model.eval()
+    for _ in range(2):
+        assert_close(draw(partition(model, spec), rngs), model(twin.normal(X.shape)))
 
 
 def test_two_partitions_of_a_module_have_one_structure():

@@ -35,25 +35,27 @@ def scalar(fn):
     return loss
 
 
-def check(fn, arrays, regions, dense=None):
-    """Gives the shapes of all that a step on the halves computes."""
+VIEWS = ("transpose", "reshape", "stop_gradient", "pvary", "remat2", "checkpoint")
+
+
+def check(fn, arrays, regions, dense=None, views=VIEWS, tolerance=1e-4):
+    """Gives the shapes of all that a step on the halves computes, apart from `views`."""
     loss = scalar(fn)
     ours = jax.jit(jax.value_and_grad(unifreeze.on_parts(loss), has_aux=True))
     (value, results), grads = jax.jit(jax.value_and_grad(loss, has_aux=True))(arrays)
     want = [region and cut(grad, region) for grad, region in zip(grads, regions, strict=True)]
     traced = ours.trace(*halves(arrays, regions))
-    assert_close(traced.lower().compile()(*halves(arrays, regions)), ((value, results), want), 1e-4)
+    assert_close(
+        traced.lower().compile()(*halves(arrays, regions)), ((value, results), want), tolerance
+    )
     whole_trees, found = run(loss, arrays, regions)
-    assert_close(whole_trees, (value, results, want), 1e-4)
+    assert_close(whole_trees, (value, results, want), tolerance)
     assert found == (dense or {})
     program = jaxprs.pruned(jaxprs.opened(traced.jaxpr)[0])
     eqns = (inner for eqn in program.eqns for inner in jaxprs.nested(eqn))
     return {
-        var.aval.shape for eqn in eqns if eqn.primitive.name not in VIEWS for var in eqn.outvars
+        var.aval.shape for eqn in eqns if eqn.primitive.name not in views for var in eqn.outvars
     }
-
-
-VIEWS = ("transpose", "reshape", "stop_gradient", "pvary", "remat2", "checkpoint")
 
 
 def random_box(rng, shape):
@@ -201,6 +203,24 @@ def test_a_backward_pass_through_frozen_layers_keeps_no_copy_of_them(body):
     assert (10, 4, 4) not in shapes
 
 
+def on_axis_one(arrays):
+    return stack([jnp.moveaxis(array, 1, 0) for array in arrays])[0]
+
+
+def in_two_scans(arrays):
+    x, _ = stack([array[:7] for array in arrays])
+    return stack([array[7:].astype(jnp.float16) for array in arrays], x)
+
+
+def test_a_stack_is_not_transposed_sliced_or_cast_as_a_whole():
+    arrays = [W.swapaxes(0, 1), B.T]
+    shapes = check(on_axis_one, arrays, [along(arrays[0], *every(4, 3), axis=1), None], views=())
+    assert {W.shape, B.shape}.isdisjoint(shapes)
+    rounded = [array.astype(np.float16).astype("f") for array in (W, B)]
+    shapes = check(in_two_scans, rounded, [along(W, (10, 13)), None], tolerance=2e-2)
+    assert {(7, 4, 4), (6, 4, 4)}.isdisjoint(shapes)
+
+
 MOE = normal(6, 5, 7, 4, 4)
 
 
@@ -277,3 +297,17 @@ def test_shardings_in_the_types_of_a_product(layout):
         dense, results = jax.jit(jax.grad(loss, has_aux=True))(params)
     assert_close(ours, ({"w": np.asarray(dense["w"])[:, -3:]}, results))
     assert ours[1][0].sharding == results[0].sharding
+
+
+def test_a_layer_may_set_the_explicit_axes_aside():
+    def body(x, w):
+        return jnp.tanh(jax.sharding.auto_axes(jnp.dot, out_sharding=P())(x, w)), None
+
+    mesh = jax.make_mesh((2,), ("x",), (AxisType.Explicit,), devices=jax.devices()[:2])
+    loss = scalar(lambda params: stack(params["w"], body=body)[0])
+    with jax.set_mesh(mesh):
+        params = {"w": jax.device_put(W, P(None, None, "x"))}
+        parts = unifreeze.partition(params, "train w[:2]")
+        ours, _ = jax.jit(jax.grad(unifreeze.on_parts(loss), has_aux=True))(*parts)
+        dense, _ = jax.jit(jax.grad(loss, has_aux=True))(params)
+    assert_close(ours["w"], np.asarray(dense["w"])[:2])

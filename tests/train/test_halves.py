@@ -73,6 +73,19 @@ def test_around_must_wrap_an_optimizer(around):
         unifreeze.optimizer(PARAMS, "train head", optax.sgd(1), around=around)
 
 
+def test_around_must_keep_the_tree():
+    tx = unifreeze.optimizer(PARAMS, "train blocks", optax.sgd(1), around=optax.flatten)
+    with pytest.raises(SpecError, match="must keep the tree"):
+        tx.init(PARAMS)
+
+
+def test_a_frozen_half_can_still_be_cast():
+    trainable, frozen = partition(PARAMS, "train blocks[-2:]")
+    small = unifreeze.cast_frozen(frozen, "freeze **")
+    assert {x.dtype.name for x in jax.tree.leaves(small)} == {"bfloat16"}
+    assert_same_bits(combine(trainable, small)["blocks"]["w"][-2:], PARAMS["blocks"]["w"][-2:])
+
+
 def test_a_line_search_on_halves():
     spec, tx = "train head.w[:2]", optax.lbfgs()
     trainable, frozen = partition(PARAMS, spec)
@@ -190,6 +203,8 @@ def tuned_halves(name):
 def test_save_and_restore_keep_the_master_copy(name, tmp_path):
     model, fresh, tuned = tuned_halves(name)
     unifreeze.save(file := tmp_path / "tuned.safetensors", tuned, SAVED[name])
+    with pytest.raises(SpecError, match=r"Pass the model, or the tuple \(trainable, frozen\)"):
+        unifreeze.save(file, list(tuned), SAVED[name])
     trainable, frozen = unifreeze.restore(file, fresh)
     assert_same_bits(trainable, tuned[0])
     assert jax.tree.structure(frozen) == jax.tree.structure(fresh[1])

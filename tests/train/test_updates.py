@@ -86,3 +86,16 @@ def test_modules_come_back_as_new_modules():
 def test_updates_that_do_not_fit_are_refused(updates, message):
     with pytest.raises(unifreeze.SpecError, match=message):
         unifreeze.apply_updates({"a": jnp.ones(3)}, updates)
+
+
+@pytest.mark.parametrize("rows", ["w[-2:]", "w[:2], w[-2:]"])
+def test_only_the_trained_slices_are_read(rows):
+    params = {"w": jnp.arange(27.0).reshape(9, 3)}
+    tx = unifreeze.optimizer(params, f"train {rows}", optax.sgd(1))
+
+    def step(apply, params):
+        return apply(params, tx.update(params, tx.init(params))[0])
+
+    program = str(jax.make_jaxpr(step, static_argnums=0)(unifreeze.apply_updates, params))
+    assert "bool[2,3]" in program and "bool[9,3]" not in program
+    assert_same_bits(step(unifreeze.apply_updates, params), step(optax.apply_updates, params))

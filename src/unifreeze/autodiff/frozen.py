@@ -10,6 +10,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 from jax.core import Tracer
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
@@ -49,12 +50,30 @@ def differentiating(asked: Callable[[], Asked]) -> Iterator[None]:
         _asked.reset(token)
 
 
+_trained: contextvars.ContextVar[Sequence[Any]] = contextvars.ContextVar("trained", default=())
+
+
+@contextlib.contextmanager
+def training(arrays: Sequence[Any]) -> Iterator[None]:
+    """Around a call whose gradient may be taken later, when nothing says any more what for.
+
+    These arrays train, so they are checked as soon as they are guarded.
+    """
+    token = _trained.set(arrays)
+    try:
+        yield
+    finally:
+        _trained.reset(token)
+
+
 def guarded(array: Any, plan: Plan, i: int) -> Any:
     """`array`, which is leaf `i` of `plan` and has no gradient beyond what trains there."""
     region = plan.trained[i]
     if not (isinstance(array, Tracer) and plan.pieces[i]) or (region is not None and region.whole):
         return array
     address = plan.view.leaves[i].address
+    if any(array is other for other in _trained.get()):
+        check(jnp.shape(array), address=address, region=region)
     return FROZEN_OUTSIDE.bind(array, address=address, region=region)
 
 

@@ -15,24 +15,24 @@ _SECOND_FORM = """Take the state in and give it back:
     result, state = unifreeze.on_parts(fn, with_state=True)(trainable, frozen, state, ...)
 Under jax.grad, pass has_aux=True. After training, nnx.update(model, state) puts it in the model."""
 
-Run = Callable[[Any], Any]
 
-
-def run_with_state(make_model: Callable[[], Any], run: Run, state: Any) -> tuple[Any, Any]:
-    """`run(model)` for a model that holds `state`, and that state afterwards.
+def run_with_state(
+    fn: Callable[..., Any], make_model: Callable[[], Any], state: Any, arguments: Any
+) -> tuple[Any, Any]:
+    """`fn` of a model that holds `state` and of `(args, kwargs)`, and that state afterwards.
 
     It is an error if anything else in the model changes, since that would be lost.
     """
     model = make_model()
     if state is None and not mutable.can_change(model):
-        return run(model), None
+        return fn(model, *arguments[0], **arguments[1]), None
     given = flatten(state)
 
-    def attempt(model: Any) -> tuple[Any, FlatModel, mutable.Replaced]:
+    def attempt(model: Any, args: Any, kwargs: Any) -> tuple[Any, FlatModel, mutable.Replaced]:
         before = flatten(model)
         values = dict(zip(_places(given, before), given.values, strict=True))
         model = before.replaced(values) if values else model
-        result = run(model)
+        result = fn(model, *args, **kwargs)
         after = flatten(model)
         # Variables that the call adds, as `sow` does, were no state of the model.
         replaced: mutable.Replaced = {
@@ -43,8 +43,11 @@ def run_with_state(make_model: Callable[[], Any], run: Run, state: Any) -> tuple
         }
         return result, after, replaced
 
-    result, after, replaced = attempt(model)
-    unchanged = only_passed_along(replaced, lambda: attempt(make_model())[-1])
+    def again() -> mutable.Replaced:
+        return attempt(make_model(), *mutable.detach(arguments))[-1]
+
+    result, after, replaced = attempt(model, *arguments)
+    unchanged = only_passed_along(replaced, again)
     if lost := [after.view.index[place[1]] for place in replaced if place not in unchanged]:
         raise _lost(after, lost)
     return result, given.rebuild(after.values[i] for i in _places(given, after))
@@ -57,10 +60,8 @@ def _places(state: FlatModel, model: FlatModel) -> list[int]:
         i = model.view.index.get(leaf.address)
         if i is None or model.view.leaves[i].can_train:
             problem = "is not in the model" if i is None else "is a parameter"
-            raise SpecError(
-                f"the third argument is the model's state, and its '{spelt(leaf.address)}' "
-                f"{problem}. {_SECOND_FORM}"
-            )
+            what = f"its '{spelt(leaf.address)}' {problem}" if leaf.address else "this is one array"
+            raise SpecError(f"the third argument is the model's state, but {what}. {_SECOND_FORM}")
         places.append(i)
     return places
 

@@ -79,16 +79,16 @@ def _call(fn: Callable[..., Any], halves: Halves, state: Any, arguments: Any) ->
 
     def of_arrays(arrays: Mapping[int, Any], arguments: Any) -> Any:
         values = [arrays.get(i, pair.rest) for i, pair in enumerate(halves.pairs)]
-        args, kwargs = arguments
-        return run_with_state(
-            lambda: halves.rebuild(values), lambda model: fn(model, *args, **kwargs), state
-        )
+        with guard.training(list(arrays.values())):
+            return run_with_state(fn, lambda: halves.rebuild(values), state, arguments)
 
     with guard.differentiating(lambda: _what_trains(halves)):
         # Outside `jit` the function may read values, and tracing it to find out would run it twice.
         rewrites = any(pair.region for pair in trained.values()) and jaxprs.is_staging()
         result = _rewritten(of_arrays, trained, arguments) if rewrites else None
-        return result or of_arrays({i: pair.joined() for i, pair in trained.items()}, arguments)
+        if result is None:
+            result = of_arrays({i: pair.joined() for i, pair in trained.items()}, arguments)
+    return result
 
 
 def _rewritten(of_arrays: OfArrays, trained: Mapping[int, Pair], arguments: Any) -> Any:

@@ -9,6 +9,7 @@ from jax.extend.core import JaxprEqn
 
 from unifreeze.autodiff import jaxprs
 from unifreeze.autodiff.frozen import FROZEN_OUTSIDE
+from unifreeze.autodiff.prepared import Preparations
 from unifreeze.autodiff.values import Deferred, Sliced, Trained, Value, array_of, read, trains
 
 # A deferred layer stays so through the first, and is passed on into the second. The third need it
@@ -42,7 +43,12 @@ class Replay:
         targets += [e.outvars[0] for e in jaxpr.eqns if e.primitive is FROZEN_OUTSIDE]
         _, needed = jaxprs.ancestry(jaxpr.eqns, targets, effects=True)
 
+        preparations = Preparations(jaxpr, env, lambda eqn, x: self._apply(eqn, [x], [True])[0])
+
         def apply(eqn: JaxprEqn, args: list[Value]) -> list[Value]:
+            # What `precompute` has stored is valid only for the very same trunk.
+            if eqn.primitive.name == "scan" and not self.flatten:
+                args = preparations.deferred(eqn, args)
             return self._apply(eqn, args, [var in needed for var in eqn.outvars])
 
         return jaxprs.evaluate(jaxpr.eqns, env, jaxpr.outvars, apply)

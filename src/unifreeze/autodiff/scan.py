@@ -1,8 +1,8 @@
 """Cuts a `scan` over partly trained stacks into one loop for each segment of its layers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +12,10 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 
 from unifreeze.autodiff import jaxprs
+from unifreeze.autodiff.feeds import feed_of
 from unifreeze.autodiff.replay import Replay
 from unifreeze.autodiff.segments import Segment, segments
-from unifreeze.autodiff.values import Deferred, Sliced, Trained, Value, array_of, read, trains
-from unifreeze.regions.intervals import clip
+from unifreeze.autodiff.values import Sliced, Trained, Value, array_of, read, trains
 
 # A loop has to stack what its backward pass needs. Up to here, writing the layers out is faster
 # and smaller, and compiles in about the same time.
@@ -40,16 +40,6 @@ def cut_scan(
     return [*carry, *outputs]
 
 
-class _Feed(NamedTuple):
-    """How a loop gets its layers of one stack."""
-
-    scanned: Any
-    """What the loop goes over, or `None`."""
-    layers: Callable[[Any, Any], Value]
-    """Gives one turn's layers, from the index of the first and that turn's share of `scanned`."""
-    trains: bool
-
-
 @dataclass(frozen=True)
 class _Scan:
     replay: Replay
@@ -70,7 +60,7 @@ class _Scan:
     def _run_segment(
         self, carry: list[Value], stacks: list[Value], segment: Segment
     ) -> CarryAndOutputs:
-        feeds = [_feed(self.replay, stack, segment) for stack in stacks]
+        feeds = [feed_of(self.replay, stack, segment) for stack in stacks]
         differentiated = any(map(trains, [*self.consts, *carry])) or any(x.trains for x in feeds)
         is_short = differentiated and self._is_short(segment)
         # `precompute` stores part of a layer that is written out, and has to see its products.
@@ -114,44 +104,6 @@ class _Scan:
             jaxprs.operation(inner) == "remat" and jaxprs.prevents_cse(inner) is not True
             for inner in jaxprs.nested(self.eqn)
         )
-
-
-def _feed(replay: Replay, stack: Value, segment: Segment) -> _Feed:
-    value, (start, stop, period) = read(stack), segment
-    length, *rest = (value.base if isinstance(value, Sliced) else array_of(value)).shape
-    # Slicing a frozen stack before the loop would copy it, so the loop reads it in place.
-    in_place = isinstance(stack, Deferred) or segment != Segment(0, length)
-
-    def by_turn(layers: Any) -> Any:
-        return layers if period == 1 else layers.reshape(segment.turns, -1, *layers.shape[1:])
-
-    def frozen_layers(stack: Value, index: Any) -> Any:
-        base = value.base if isinstance(value := read(stack), Sliced) else array_of(value)
-        layers = lax.dynamic_slice_in_dim(base, index, period, allow_negative_indices=False)
-        return lax.squeeze(layers, (0,)) if period == 1 else layers
-
-    if isinstance(value, Trained):
-        part = Trained(lax.slice_in_dim(value.array, start, stop))
-    elif isinstance(value, Sliced) and clip(value.box[0], start, stop):
-        part = value.window((start, *(0 for _ in rest)), (stop, *rest))
-    elif in_place:
-        return _Feed(
-            None, lambda i, _: Deferred((stack, i), lambda x: frozen_layers(*x), False), False
-        )
-    else:
-        return _Feed(value, lambda _, layer: layer, False)
-
-    if isinstance(part, Trained) or (period == 1 and 0 in part.cut_axes):
-        return _Feed(by_turn(replay.densify(part, "scan")), lambda _, x: Trained(x), True)
-    box = part.box[1:] if period == 1 else (clip(part.box[0], 0, period), *part.box[1:])
-    if not in_place:
-        return _Feed((part.base, part.live), lambda _, x: part.with_box(*x, box), True)
-
-    def layers(inputs: tuple[Value, Any, Any]) -> Value:
-        stack, index, live = inputs
-        return part.with_box(frozen_layers(stack, index), live, box)
-
-    return _Feed(by_turn(part.live), lambda i, x: Deferred((stack, i, x), layers, True), True)
 
 
 def _written_out(step: Any, carry: Any, layers: Any, *, reverse: bool, unroll: int) -> Any:

@@ -89,17 +89,21 @@ class Sliced:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Deferred:
-    """A layer of a stack, which is read only where it is used.
+    """Layers of a stack, which are read only where they are used.
 
-    The backward pass can then read it again. Otherwise a loop would keep a copy of each layer.
+    The backward pass can then read them again. Otherwise a loop would keep a copy of each layer.
     """
 
     inputs: Any
     make: Callable[[Any], Value] = field(metadata={"static": True})
     trains: bool = field(metadata={"static": True})
+    slicer: Callable[..., Any] | None = field(default=None, metadata={"static": True})
+    """`frozen_slice` from the inputs, if that can be had without making the whole value."""
+    mesh: Any = field(default_factory=jax.sharding.get_abstract_mesh, metadata={"static": True})
+    """The mesh under which it is made. Where it is used, another may be in force."""
 
     def then(self, change: Callable[[Value], Value]) -> "Deferred":
-        return replace(self, make=lambda inputs: change(self.make(inputs)))
+        return Deferred(self, lambda earlier: change(read(earlier)), self.trains)
 
 
 def value_of(array: Any, live: Any, region: Region, source: int, *, stale: bool = False) -> Value:
@@ -113,7 +117,24 @@ def value_of(array: Any, live: Any, region: Region, source: int, *, stale: bool 
 
 def read(value: Value) -> Value:
     """`value`, which is no longer deferred."""
-    return value.make(value.inputs) if isinstance(value, Deferred) else value
+    if not isinstance(value, Deferred):
+        return value
+    with jax.sharding.use_abstract_mesh(value.mesh):
+        return value.make(value.inputs)
+
+
+def base_of(value: Value) -> Any:
+    """An array that has the frozen part of `value`."""
+    value = read(value)
+    return value.base if isinstance(value, Sliced) else array_of(value)
+
+
+def frozen_slice(value: Value, axis: int, index: Any, count: int) -> Any:
+    """`count` slices of `base_of(value)` along `axis`, from a traced `index`."""
+    if isinstance(value, Deferred) and value.slicer is not None:
+        return value.slicer(value.inputs, axis, index, count)
+    base = base_of(value)
+    return lax.dynamic_slice_in_dim(base, index, count, axis, allow_negative_indices=False)
 
 
 def trains(value: Value) -> bool:

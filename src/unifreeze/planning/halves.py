@@ -4,6 +4,7 @@ Users pickle these classes, so a new field needs a default.
 """
 
 import functools
+import textwrap
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -132,8 +133,10 @@ class Halves:
         except SpecError:
             raise
         except ValueError as error:
+            # JAX prints both trees, values and all.
+            reason = textwrap.shorten(str(error), 200, placeholder=" ...")
             raise SpecError(
-                f"expected the two halves of one partition, trainable first: {error}"
+                f"expected the two halves of one partition, trainable first: {reason}"
             ) from None
 
     def _line_up(self, trainable: Any, frozen: Any) -> None:
@@ -184,11 +187,11 @@ def are_halves(value: Any) -> bool:
         return False
 
 
-def refuse_frozen_half(tree: Any) -> None:
+def refuse_frozen_half(tree: Any, wanted: str) -> None:
     if _is_marked(tree):
         raise SpecError(
             "this holds the frozen half of a partition, and a spec is matched against the whole "
-            "model. Pass that, or its shapes: jax.eval_shape(unifreeze.combine, trainable, frozen)."
+            f"model. Pass {wanted}."
         )
 
 

@@ -11,7 +11,6 @@ import numpy as np
 from unifreeze.backends.flat import FlatModel, flatten
 from unifreeze.errors import MismatchError, SpecError, warn
 from unifreeze.planning.declared import declared_outline
-from unifreeze.planning.halves import refuse_frozen_half
 from unifreeze.planning.resolve import Pieces, resolve, treatment
 from unifreeze.planning.rule_matches import RuleMatches
 from unifreeze.planning.shards import (
@@ -149,7 +148,6 @@ def bind(
     if isinstance(spec, Plan):
         return flat, fitted(spec, flat.view)
     rules = parse(spec)
-    refuse_frozen_half(params)
     compiled, notes = _compile(flat.view, rules)
     if inside_shard_map():
         refuse_cuts_of_shards(flat.view, flat.values, rules)

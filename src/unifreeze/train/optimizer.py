@@ -11,6 +11,7 @@ from unifreeze.backends.flat import FlatModel, flatten
 from unifreeze.backends.mutable import refuse_refs
 from unifreeze.errors import SpecError, warn
 from unifreeze.planning.groups import check_groups
+from unifreeze.planning.halves import refuse_frozen_half
 from unifreeze.planning.plan import Plan, SpecLike, bind, is_trainable_half
 from unifreeze.spec.syntax import TRAIN
 from unifreeze.train import own_copies
@@ -96,7 +97,7 @@ def optimizer(
     own_copies.warn_of_rates(flat, plan, given)
     groups = ByGroup(plan, inner, None if before is None else adapted(checked(before, "before")))
     if around is not None:
-        _wrapped(around, optax.identity())
+        _wrapped(around, optax.identity())  # A mistake in it is raised now, and not in a step.
     master = master_dtype(master, plan)
     built = _Optimizer(plan, Skeleton(flat, plan), groups, adapted, around, master, compact)
     return Optimizer(built.init, built.update)
@@ -111,6 +112,7 @@ def checked(value: Any, what: str) -> Transform:
 def _bind_whole_or_half(params: Any, spec: SpecLike, backend: str | None) -> tuple[FlatModel, Plan]:
     if isinstance(spec, Plan) and is_trainable_half((flat := flatten(params, backend)).view, spec):
         return flat, spec
+    refuse_frozen_half(params, "the model, or jax.eval_shape(unifreeze.combine, trainable, frozen)")
     return bind(params, spec, backend)
 
 
@@ -159,13 +161,13 @@ class _Optimizer:
     def update(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         self._check(state)
         grads, model = self._read(updates), None if params is None else self._read(params)
-        extra = restated(extra, lambda x: self._read(x).trained_tree(), model and model.holding)
+        holding, trained = (None, None) if model is None else (model.holding, model.trained_tree())
+        extra = restated(extra, lambda x: self._read(x).trained_tree(), holding)
         # The state of a half is laid out like the model, whose boxes the caller may have removed.
         by_leaves = self._compact or (grads.is_half and not self._skeleton.has_boxes_of(updates))
-        tx = self._on_trained_trees(grads.division, (model or grads).division, by_leaves)
-        moves, state = tx.update(
-            grads.trained_tree(), state, model and model.trained_tree(), **extra
-        )
+        of_params = grads.division if model is None else model.division
+        tx = self._on_trained_trees(grads.division, of_params, by_leaves)
+        moves, state = tx.update(grads.trained_tree(), state, trained, **extra)
         return grads.as_updates(moves), state
 
     def _read(self, tree: Any) -> GivenTree:

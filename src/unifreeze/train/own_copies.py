@@ -59,7 +59,8 @@ def refuse_lookahead(state: Any) -> None:
             "optax.lookahead needs a fast and a slow copy of the whole model, so it cannot go "
             "inside unifreeze.optimizer. Put it around: optax.lookahead(unifreeze.optimizer("
             "params, spec, fast_optimizer), sync_period, slow_step_size), and train "
-            "optax.LookaheadParams.init_synced(params)."
+            "optax.LookaheadParams.init_synced(params). That does not go with master=, which "
+            "undoes what is done outside: give master= to partition, and train its half."
         )
 
 

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from unifreeze.backends.flat import flatten, zero
+from unifreeze.errors import SpecError
 from unifreeze.planning.plan import Plan, fitted, is_trainable_half
 from unifreeze.planning.shards import inside_shard_map
 from unifreeze.regions.region import Region
@@ -28,6 +29,11 @@ class Division:
         self.trained = {i: region for i, region in enumerate(plan.trained) if region is not None}
 
     def values(self, tree: Any) -> dict[int, Any]:
+        if len(jax.tree.leaves(tree)) != len(self.trained):
+            raise SpecError(
+                "before and around must keep the tree of what trains as it is. Put a wrapper that "
+                "changes it, such as optax.flatten, around the optimizer of a group."
+            )
         return self.skeleton.values(tree, self.trained)
 
     def part(self, stage: GroupStage, tree: Any) -> Any:

@@ -12,6 +12,8 @@ from unifreeze.errors import SpecError
 from unifreeze.regions.region import Region
 from unifreeze.view.paths import dotted
 
+_MAX_RUNS = 32
+
 # The updates that are zero outside a region, by their `id` and for as long as they live.
 _sparse: dict[int, tuple[Region, Any]] = {}
 
@@ -66,12 +68,25 @@ def apply_updates(params: Params, updates: Any) -> Params:
             )
         value = jnp.asarray(values[i])
         region, update = _sparse.get(id(update), (Region.all(own.shape), update))
-        part = region.take(value)
-        sharding = jax.typeof(part).sharding
-        if leaf.shape and jax.typeof(update).sharding.spec != sharding.spec:
-            update = jax.sharding.reshard(update, sharding)
-        values[i] = region.put(value, _moved(part, update))
+        # Written one at a time, the runs need no joined copy.
+        for run in _runs(region):
+            part = run.take(value)
+            move = update if run == region else run.within(region).take(update)
+            sharding = jax.typeof(part).sharding
+            if leaf.shape and jax.typeof(move).sharding.spec != sharding.spec:
+                move = jax.sharding.reshard(move, sharding)
+            value = run.put(value, _moved(part, move))
+        values[i] = value
     return flat.rebuild(values)
+
+
+def _runs(region: Region) -> list[Region]:
+    """`region`, divided along its first cut axis if that makes only a few parts."""
+    if region.whole or len(region.boxes) > 1:
+        return [region]
+    [box], [axis, *_] = list(region.boxes), list(region.cut_axes)
+    runs = [Region(region.shape, ((*box[:axis], (run,), *box[axis + 1 :]),)) for run in box[axis]]
+    return runs if len(runs) <= _MAX_RUNS else [region]
 
 
 @jax.custom_jvp

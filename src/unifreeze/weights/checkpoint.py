@@ -14,7 +14,7 @@ import numpy as np
 from unifreeze.backends.flat import Params
 from unifreeze.backends.protocol import ForeignArray
 from unifreeze.errors import MismatchError, SpecError, warn
-from unifreeze.planning.halves import Halves, are_halves
+from unifreeze.planning.halves import Halves, are_halves, refuse_frozen_half
 from unifreeze.planning.plan import SpecLike, bind
 from unifreeze.regions.intervals import Layer
 from unifreeze.regions.region import Region
@@ -58,9 +58,10 @@ def save(
         backend: The framework of plain dicts, in place of a guess.
     """
     file = writing.destination(path)
-    model = Model(
-        joined_on_host(Halves(*params)) if are_halves(params) else params, backend, "model"
-    )
+    if are_halves(params):
+        params = joined_on_host(Halves(*params))
+    refuse_frozen_half(params, "the model, or the tuple (trainable, frozen)")
+    model = Model(params, backend, "model")
     plan = bind(model.tree, spec, backend, shapes_only=True)[1]
     records, arrays = [], {}
     for i, (leaf, part) in enumerate(zip(model.leaves, model.parts, strict=True)):

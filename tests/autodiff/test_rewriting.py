@@ -203,6 +203,13 @@ def test_a_backward_pass_through_frozen_layers_keeps_no_copy_of_them(body):
     assert (10, 4, 4) not in shapes
 
 
+def test_a_layer_under_remat_is_not_wrapped_in_another():
+    fn = unifreeze.on_parts(partial(stack, body=jax.checkpoint(layer)))
+    program = jax.make_jaxpr(fn)(*halves([W, B], [along(W, (0, 3)), None]))
+    eqns = (inner for eqn in program.eqns for inner in jaxprs.nested(eqn))
+    assert list(map(jaxprs.operation, eqns)).count("remat") == 2
+
+
 def on_axis_one(arrays):
     return stack([jnp.moveaxis(array, 1, 0) for array in arrays])[0]
 

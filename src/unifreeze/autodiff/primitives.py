@@ -55,8 +55,9 @@ def _sharding_constraint(_: Replay, eqn: JaxprEqn, args: list[Value], __: Any) -
 
 def _remat(replay: Replay, eqn: JaxprEqn, args: list[Value], wanted: list[bool]) -> list[Value]:
     params, prevent_cse = jaxprs.parameters(eqn), jaxprs.prevents_cse(eqn)
+    # A layer that is read in here is read again by the backward pass, so it need wait no longer.
     return jax.checkpoint(
-        lambda args: replay.run(params["jaxpr"], args, wanted),
+        lambda args: replay.run(params["jaxpr"], list(map(read, args)), wanted),
         prevent_cse=any(prevent_cse) if isinstance(prevent_cse, tuple) else prevent_cse,
         policy=params["policy"],
     )(args)

@@ -278,6 +278,8 @@ def _fit(made: Plan, view: View, shards: bool) -> Plan:
 
 def is_trainable_half(view: View, made: Plan) -> bool:
     """Whether `view` has just what trains in `made`, with slices joined, and is no whole model."""
+    if view is made.view:
+        return False
     is_part = False
     for leaf, region in zip(made.view.leaves, made.trained, strict=True):
         i = view.index.get(leaf.address)

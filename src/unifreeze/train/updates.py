@@ -12,6 +12,7 @@ from unifreeze.errors import SpecError
 from unifreeze.regions.region import Region
 from unifreeze.view.paths import dotted
 
+# Each run is a write of its own in the compiled program.
 _MAX_RUNS = 32
 
 # The updates that are zero outside a region, by their `id` and for as long as they live.

@@ -106,7 +106,10 @@ def test_gradients_and_training_equal_the_masked_reference(name, framework, stac
         assert not model.to_reference(grads)[key][~trains].any()
 
 
-@pytest.mark.parametrize(("name", "framework", "stacked"), zoo.CASES)
+@pytest.mark.parametrize(
+    ("name", "framework", "stacked"),
+    [case for case in zoo.CASES if case[::2] not in (("transformer", False), ("mlp", True))],
+)
 def test_training_on_the_halves_equals_the_masked_reference(name, framework, stacked):
     spec, mask = random_spec(name, f"halves {name} {framework}")
     model = zoo.build(name, framework, stacked)

@@ -88,6 +88,20 @@ def test_updates_that_do_not_fit_are_refused(updates, message):
         unifreeze.apply_updates({"a": jnp.ones(3)}, updates)
 
 
+@pytest.mark.filterwarnings("ignore:.*no master copy")
+@pytest.mark.parametrize("rows", ["w[:2], w[-2:]", "w[1:3, ::2]", "w[0], w[:, 0]"])
+def test_slices_of_bfloat16_get_what_optax_adds(rows):
+    params = noise({"w": (9, 3)}, dtype=jnp.bfloat16)
+    tx = unifreeze.optimizer(params, f"train {rows}", optax.sgd(0.5))
+
+    @jax.jit
+    def step(params):
+        updates, _ = tx.update(params, tx.init(params))
+        return unifreeze.apply_updates(params, updates), optax.apply_updates(params, updates)
+
+    assert_same_bits(*step(params))
+
+
 @pytest.mark.parametrize("rows", ["w[-2:]", "w[:2], w[-2:]"])
 def test_only_the_trained_slices_are_read(rows):
     params = {"w": jnp.arange(27.0).reshape(9, 3)}

@@ -5,12 +5,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.core import Tracer
 
 from unifreeze.backends.flat import Params, flatten
 from unifreeze.backends.mutable import refuse_refs
 from unifreeze.errors import SpecError
 from unifreeze.regions.region import Region
 from unifreeze.view.paths import dotted
+
+# Older compilers write part of a bfloat16 array by way of float32, which loses a NaN's payload.
+_WIDENS_BFLOAT16 = jax.__version_info__ < (0, 12, 1)
 
 # Each run is a write of its own in the compiled program.
 _MAX_RUNS = 32
@@ -67,23 +71,46 @@ def apply_updates(params: Params, updates: Any) -> Params:
             raise SpecError(
                 f"the update for '{flat.view.path(i)}' has the shape {leaf.shape}, not {own.shape}"
             )
-        value = jnp.asarray(values[i])
-        region, update = _sparse.get(id(update), (Region.all(own.shape), update))
-        # Written one at a time, the runs need no joined copy.
-        for run in _runs(region):
-            part = run.take(value)
-            move = update if run == region else run.within(region).take(update)
-            sharding = jax.typeof(part).sharding
-            if leaf.shape and jax.typeof(move).sharding.spec != sharding.spec:
-                move = jax.sharding.reshard(move, sharding)
-            value = run.put(value, _moved(part, move))
-        values[i] = value
+        values[i] = _updated(jnp.asarray(values[i]), update)
     return flat.rebuild(values)
+
+
+def _updated(value: Any, update: Any) -> Any:
+    if id(update) not in _sparse:
+        return _moved(value, _sharded_like(value, update))
+    region, joined = _sparse[id(update)]
+    # Written one at a time, the runs need no joined copy.
+    moves = {x: joined if x == region else x.within(region).take(joined) for x in _runs(region)}
+    if not (value.dtype == jnp.bfloat16 and _WIDENS_BFLOAT16):
+        for run, move in moves.items():
+            part = run.take(value)
+            value = run.put(value, _moved(part, _sharded_like(part, move)))
+        return value
+    # One pass over the whole array needs no copy either, if the update is only padded.
+    is_plain = isinstance(value, Tracer) and not any(jax.typeof(value).sharding.spec)
+    if is_plain and all(map(_is_contiguous, moves)):
+        update = sum(_padded(run, move) for run, move in moves.items())
+    return _moved(value, _sharded_like(value, update))
+
+
+def _sharded_like(value: Any, update: Any) -> Any:
+    sharding = jax.typeof(value).sharding
+    differs = jnp.ndim(update) and jax.typeof(update).sharding.spec != sharding.spec
+    return jax.sharding.reshard(update, sharding) if differs else update
+
+
+def _is_contiguous(region: Region) -> bool:
+    return len(region.boxes) == 1 and all(len(runs) == 1 for runs in region.boxes[0])
+
+
+def _padded(region: Region, joined: Any) -> Any:
+    ends = zip(region.boxes[0], region.shape, strict=True)
+    return jnp.pad(joined, [(runs[0][0], length - runs[0][1]) for runs, length in ends])
 
 
 def _runs(region: Region) -> list[Region]:
     """`region`, divided along its first cut axis if that makes only a few parts."""
-    if region.whole or len(region.boxes) > 1:
+    if len(region.boxes) > 1:
         return [region]
     [box], [axis, *_] = list(region.boxes), list(region.cut_axes)
     runs = [Region(region.shape, ((*box[:axis], (run,), *box[axis + 1 :]),)) for run in box[axis]]

@@ -86,17 +86,20 @@ class Pair(NamedTuple):
         return jax.tree_util.keystr(self.keys, simple=True, separator=".")
 
     @property
+    def has_master(self) -> bool:
+        return isinstance(self.rest, Around | Rounded) and self.rest.dtype is not None
+
+    @property
     def dtype(self) -> Any:
         """The dtype that the model sees, if anything trains here."""
-        if isinstance(self.rest, Around | Rounded) and self.rest.dtype is not None:
+        if self.has_master:
             return self.rest.dtype
         arrays = [self.trained, *([self.rest.array] if isinstance(self.rest, Around) else [])]
         return jnp.result_type(*arrays)
 
     def live(self) -> Any:
         """What trains, as the model sees it."""
-        has_master = isinstance(self.rest, Around | Rounded) and self.rest.dtype is not None
-        return self.trained.astype(self.dtype) if has_master else self.trained
+        return self.trained.astype(self.dtype) if self.has_master else self.trained
 
     def joined(self) -> Any:
         """The model's leaf."""

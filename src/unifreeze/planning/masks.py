@@ -4,7 +4,7 @@ from typing import Any
 
 from unifreeze.backends.flat import FlatModel, flatten
 from unifreeze.errors import SpecError, warn
-from unifreeze.planning.plan import SpecLike, is_trainable_half, plan_of_whole
+from unifreeze.planning.plan import SpecLike, bind_whole_or_half, is_trainable_half
 from unifreeze.spec.syntax import FROZEN
 
 
@@ -81,7 +81,7 @@ def mask(params: Any, spec: SpecLike, *, backend: str | None = None) -> Any:
 def _labels(
     params: Any, spec: SpecLike, backend: str | None, exact: bool
 ) -> tuple[FlatModel, list[str]]:
-    flat, plan = flatten(params, backend), plan_of_whole(params, spec, backend)
+    flat, plan = bind_whole_or_half(params, spec, backend, shapes_only=True)
     is_half = plan is spec and is_trainable_half(flat.view, plan)
     found = []
     for i in (plan.view.index[leaf.address] for leaf in flat.view.leaves):

@@ -132,7 +132,7 @@ def plan(params: Any, spec: SpecLike, *, backend: str | None = None) -> Plan:
     Returns:
         A `Plan`, which goes wherever a spec does.
     """
-    return plan_of_whole(params, spec, backend)
+    return bind_whole_or_half(params, spec, backend, shapes_only=True)[1]
 
 
 def bind(
@@ -156,11 +156,13 @@ def bind(
     return flat, compiled
 
 
-def plan_of_whole(params: Any, spec: SpecLike, backend: str | None = None) -> Plan:
-    """The plan of the whole model, of which `params` may be the trainable half if `spec` is one."""
-    if isinstance(spec, Plan) and is_trainable_half(flatten(params, backend).view, spec):
-        return spec
-    return bind(params, spec, backend, shapes_only=True)[1]
+def bind_whole_or_half(
+    params: Any, spec: SpecLike, backend: str | None = None, *, shapes_only: bool = False
+) -> tuple[FlatModel, Plan]:
+    """Like `bind`, but with a `Plan` it takes the trainable half too, and gives that plan back."""
+    if isinstance(spec, Plan) and is_trainable_half((flat := flatten(params, backend)).view, spec):
+        return flat, spec
+    return bind(params, spec, backend, shapes_only=shapes_only)
 
 
 @functools.lru_cache(maxsize=16)

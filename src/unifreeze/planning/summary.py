@@ -5,7 +5,7 @@ from typing import Any
 
 from unifreeze.planning.halves import Halves, are_halves
 from unifreeze.planning.pins import pins
-from unifreeze.planning.plan import Plan, SpecLike, plan_of_whole
+from unifreeze.planning.plan import Plan, SpecLike, bind_whole_or_half
 from unifreeze.planning.rows import Row, is_counted, other_rows, parameter_rows
 from unifreeze.text import printable, table
 from unifreeze.view.leaf import Leaf
@@ -120,7 +120,7 @@ def summary(params: Any, spec: SpecLike, *, backend: str | None = None) -> Summa
         A `Summary`, which also has the totals as numbers.
     """
     model = Halves(*params).shapes() if are_halves(params) else params
-    return Summary(plan_of_whole(model, spec, backend))
+    return Summary(bind_whole_or_half(model, spec, backend, shapes_only=True)[1])
 
 
 def _group(row: Row) -> str:

@@ -67,6 +67,10 @@ class Region:
         return self.joined_shape == self.shape
 
     @property
+    def contiguous(self) -> bool:
+        return len(self.boxes) == 1 and all(len(runs) == 1 for runs in self.boxes[0])
+
+    @property
     def enclosing_box(self) -> "Region":
         """The smallest region of one box that holds this one."""
         box = tuple(merged(sum(runs, ())) for runs in zip(*self.boxes, strict=True))
@@ -159,8 +163,8 @@ class Region:
             return placed if isinstance(placed, NamedSharding) else None
         sharding = jax.typeof(array).sharding
         sharded = {axis for axis, names in enumerate(sharding.spec) if names is not None}
-        contiguous = len(self.boxes) == 1 and all(len(runs) == 1 for runs in self.boxes[0])
-        return sharding if sharded and (sharded & set(self.cut_axes) or not contiguous) else None
+        is_awkward = sharded and (sharded & set(self.cut_axes) or not self.contiguous)
+        return sharding if is_awkward else None
 
     def _shared_sharding(self, array: Any, joined: Any) -> NamedSharding | None:
         """The sharding for a result, if the types of `array` and `joined` hold different ones."""

@@ -7,12 +7,11 @@ from typing import Any
 import jax
 import optax
 
-from unifreeze.backends.flat import FlatModel, flatten
 from unifreeze.backends.mutable import refuse_refs
 from unifreeze.errors import SpecError, warn
 from unifreeze.planning.groups import check_groups
 from unifreeze.planning.halves import refuse_frozen_half
-from unifreeze.planning.plan import Plan, SpecLike, bind, is_trainable_half
+from unifreeze.planning.plan import Plan, SpecLike, bind_whole_or_half
 from unifreeze.spec.syntax import TRAIN
 from unifreeze.train import own_copies
 from unifreeze.train.around import AroundState, hiding_waiting_stages, state_of_groups
@@ -78,7 +77,8 @@ def optimizer(
         An ordinary optax optimizer. It takes whole trees, whose updates are zero where they are
         frozen, or trainable halves.
     """
-    flat, plan = _bind_whole_or_half(params, spec, backend)
+    refuse_frozen_half(params, "the model, or jax.eval_shape(unifreeze.combine, trainable, frozen)")
+    flat, plan = bind_whole_or_half(params, spec, backend)
     refuse_refs(flat)
     boxed = any(leaf.info.axis_names for leaf in flat.view.leaves)
 
@@ -107,13 +107,6 @@ def checked(value: Any, what: str) -> Transform:
     if not (hasattr(value, "init") and hasattr(value, "update")):
         raise SpecError(f"{what} must be an optax optimizer such as adamw(1e-4), not {value!r}")
     return value
-
-
-def _bind_whole_or_half(params: Any, spec: SpecLike, backend: str | None) -> tuple[FlatModel, Plan]:
-    if isinstance(spec, Plan) and is_trainable_half((flat := flatten(params, backend)).view, spec):
-        return flat, spec
-    refuse_frozen_half(params, "the model, or jax.eval_shape(unifreeze.combine, trainable, frozen)")
-    return bind(params, spec, backend)
 
 
 def _plain(transform: Any) -> Optimizer:

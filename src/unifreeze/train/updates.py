@@ -88,7 +88,7 @@ def _updated(value: Any, update: Any) -> Any:
         return value
     # One pass over the whole array needs no copy either, if the update is only padded.
     is_plain = isinstance(value, Tracer) and not any(jax.typeof(value).sharding.spec)
-    if is_plain and all(map(_is_contiguous, moves)):
+    if is_plain and all(run.contiguous for run in moves):
         update = sum(_padded(run, move) for run, move in moves.items())
     return _moved(value, _sharded_like(value, update))
 
@@ -97,10 +97,6 @@ def _sharded_like(value: Any, update: Any) -> Any:
     sharding = jax.typeof(value).sharding
     differs = jnp.ndim(update) and jax.typeof(update).sharding.spec != sharding.spec
     return jax.sharding.reshard(update, sharding) if differs else update
-
-
-def _is_contiguous(region: Region) -> bool:
-    return len(region.boxes) == 1 and all(len(runs) == 1 for runs in region.boxes[0])
 
 
 def _padded(region: Region, joined: Any) -> Any:

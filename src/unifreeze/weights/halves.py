@@ -9,6 +9,7 @@ import numpy as np
 from unifreeze.errors import SpecError
 from unifreeze.planning.halves import Around, Halves, Pair
 from unifreeze.weights.copy import placed_like
+from unifreeze.weights.model import on_host
 
 
 def joined_on_host(halves: Halves) -> Any:
@@ -44,7 +45,4 @@ def _read(pair: Pair, array: Any) -> np.ndarray:
         raise SpecError(f"'{pair.path}' is a shape without values")
     if isinstance(array, jax.Array) and array.is_deleted():
         raise SpecError(f"'{pair.path}' was donated and is gone")
-    # Off the CPU, an array holds on to its host copy for life; a second handle does not.
-    return np.asarray(
-        jax.device_put(array, array.sharding) if isinstance(array, jax.Array) else array
-    )
+    return on_host(array)

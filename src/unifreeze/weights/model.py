@@ -130,9 +130,14 @@ class Model:
             if value.is_deleted():
                 raise SpecError(f"'{self.parts[i]}' in the {self._what} was donated and is gone")
             value = key_data(value)
-            # Off the CPU, an array holds on to its host copy for life; a second handle does not.
-            value = jax.device_put(value, value.sharding)
-        return np.asarray(value)
+        return on_host(value)
+
+
+def on_host(array: Any) -> np.ndarray:
+    # Off the CPU, an array holds on to its host copy for life; a second handle does not.
+    if isinstance(array, jax.Array):
+        array = jax.device_put(array, array.sharding)
+    return np.asarray(array)
 
 
 def _part(view: View, i: int, layout: WeightLayout) -> ModelArray:

@@ -15,7 +15,9 @@ class Inferences:
     stacks: dict[Stack, None] = field(default_factory=dict)
     runs: dict[tuple[Node, str], Run] = field(default_factory=dict)
     heads: dict[Node, None] = field(default_factory=dict)
+    stem: dict[Node, None] = field(default_factory=dict)
     kinds: dict[str, dict[Node, None]] = field(default_factory=lambda: defaultdict(dict))
+    parts: dict[str, dict[Node, None]] = field(default_factory=lambda: defaultdict(dict))
 
     def add_run(self, run: Run) -> None:
         self.runs[run.parent, run.stem] = run

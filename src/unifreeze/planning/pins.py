@@ -67,6 +67,10 @@ def _candidates(view: View, inferred: Inferences) -> Iterator[tuple[str, list[st
         yield "@blocks", [f"@blocks = {', '.join(lines)}"]
     if inferred.heads:
         yield "@head", [f"@head = {', '.join(map(str, inferred.heads))}"]
+    for name, nodes in {"stem": inferred.stem, **inferred.parts}.items():
+        if nodes:
+            layers = _layers(view, list(nodes))
+            yield f"@{name}", [f"@{name} = {names}" for names in _selections(view, layers)]
     for kind, leaves in inferred.kinds.items():
         if not all(_says(view, leaf, kind) for leaf in leaves):
             nodes = _layers(view, list(leaves))
@@ -81,7 +85,7 @@ def _says(view: View, node: Node, kind: str) -> bool:
 
 def _layers(view: View, leaves: Sequence[Node]) -> list[Node]:
     """`leaves`, with a layer in place of them wherever they are all of its parameters."""
-    counts = Counter(leaf.parent for leaf in leaves)
+    counts = Counter(leaf.parent for leaf in leaves if leaf.arrays and not leaf.children)
     whole = {layer for layer in counts if layer and layer.parent and counts[layer] == layer.arrays}
     return list(dict.fromkeys(x.parent if x.parent in whole and x.parent else x for x in leaves))
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from unifreeze.planning import stack_errors
 from unifreeze.planning.brackets import Members
 from unifreeze.planning.cursor import Cursor, Refusal
+from unifreeze.planning.part_roles import PARTS
 from unifreeze.planning.spelling import definition
 from unifreeze.spec.syntax import Index, Role
 from unifreeze.view.blocks import Run
@@ -13,7 +14,7 @@ from unifreeze.view.node import Node
 from unifreeze.view.outline import Outline
 
 KINDS = ("bias", "conv", "embedding", "linear", "norm")
-BUILT_IN = (*KINDS, "blocks", "head")
+BUILT_IN = (*KINDS, *PARTS, "blocks", "head", "stem")
 
 
 def of_kind(outline: Outline, cursor: Cursor, role: Role) -> list[Cursor]:
@@ -25,14 +26,14 @@ def of_kind(outline: Outline, cursor: Cursor, role: Role) -> list[Cursor]:
     ]
 
 
-def blocks(outline: Outline, cursor: Cursor, role: Role) -> tuple[Run, Members]:
-    """The main run at the cursor, and what brackets count in it."""
+def readings(outline: Outline, cursor: Cursor, role: Role) -> list[Run]:
+    """The main run at the cursor, once for each way to count it."""
     scope = cursor.node
     runs = outline.runs.without(*cursor.indexed_axes).main(scope)
     if not runs:
         raise Refusal(
             role,
-            f"there is no run of repeated blocks in {_describe(scope)}",
+            f"there is no run of repeated blocks in {describe(scope)}",
             "Name them in a line such as '@blocks = stage1, stage2', or declare layers that are "
             "stacked for scan with 'stacked NAME axis 0'.",
             missing=True,
@@ -40,8 +41,14 @@ def blocks(outline: Outline, cursor: Cursor, role: Role) -> tuple[Run, Members]:
     if len({(run.parent, run.stem) for run in runs}) > 1:
         raise _competition(outline, runs, role)
     if doubt := next((run.doubt for run in runs if run.doubt), None):
-        problem = f"it is in doubt what the blocks of {_describe(scope)} are"
+        problem = f"it is in doubt what the blocks of {describe(scope)} are"
         raise Refusal(role, problem, stack_errors.about_blocks(doubt))
+    return runs
+
+
+def blocks(outline: Outline, cursor: Cursor, role: Role) -> tuple[Run, Members]:
+    """The main run at the cursor, and what brackets count in it."""
+    runs = readings(outline, cursor, role)
     members = [Members(f"@blocks ({run})", run.parent, run.blocks) for run in runs]
     if len(runs) == 1:
         return runs[0], members[0]
@@ -106,7 +113,7 @@ def heads(outline: Outline, scope: Node, role: Role) -> list[Node]:
     if not layers:
         raise Refusal(
             role,
-            f"there is no output layer with parameters of its own in {_describe(scope)}",
+            f"there is no output layer with parameters of its own in {describe(scope)}",
             "It may be tied to the embedding, or have an unusual name. Name it, or say which it "
             "is in a line such as '@head = NAME'.",
             missing=True,
@@ -116,7 +123,7 @@ def heads(outline: Outline, scope: Node, role: Role) -> list[Node]:
     if may_be_inner:
         raise Refusal(
             role,
-            f"@head is in doubt: '{layers[0]}' may serve only one part of {_describe(scope)}, "
+            f"@head is in doubt: '{layers[0]}' may serve only one part of {describe(scope)}, "
             "whose own output layer may be tied to the embedding or have an unusual name",
             f"Name the layer that you mean, or add the line '@head = {layers[0]}'.",
         )
@@ -151,5 +158,5 @@ def _refuse_tied(outline: Outline, layer: Node, role: Role) -> None:
         )
 
 
-def _describe(scope: Node) -> str:
+def describe(scope: Node) -> str:
     return f"'{scope}'" if scope.parent else "this model"

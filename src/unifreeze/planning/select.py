@@ -16,6 +16,8 @@ from unifreeze.planning.cursor import (
     unique,
 )
 from unifreeze.planning.inferences import Inferences
+from unifreeze.planning.part_roles import PARTS, parts
+from unifreeze.planning.stem import Said, stem_at
 from unifreeze.regions.intervals import cuts_in_rank
 from unifreeze.spec.selectors import MAX_DEPTH
 from unifreeze.spec.syntax import (
@@ -43,9 +45,10 @@ class Matcher:
         self._view = outline.view
         self.inferences = Inferences()
         self._brackets = Brackets(outline, self.inferences)
-        self._definitions = definitions
+        self.definitions = definitions
         self._defined: dict[str, list[Cursor]] = {}
         self._defining: list[str] = []
+        self._seeking_stem = False
 
     def leaves(self, selector: Selector) -> list[Cursor]:
         """A cursor on each leaf that `selector` matches. Raises `NoMatch` or `Refusal`."""
@@ -193,7 +196,7 @@ class Matcher:
 
     def defines(self, role: Role) -> bool:
         """Inside its own definition, a role has its built-in meaning."""
-        return role.name in self._definitions and self._defining[-1:] != [role.name]
+        return role.name in self.definitions and self._defining[-1:] != [role.name]
 
     def _is_run(self, role: Role, after: Step | None) -> bool:
         return role.name == "blocks" or (self.defines(role) and isinstance(after, Index))
@@ -217,13 +220,32 @@ class Matcher:
             found = [found for c in cursors for found in roles.of_kind(self.outline, c, role)]
             self.inferences.kinds[role.name] |= dict.fromkeys(cursor.node for cursor in found)
             return found
+        if role.name in PARTS:
+            found = any_of(cursors, lambda cursor: parts(self.outline, cursor, role))
+            self.inferences.parts[role.name] |= dict.fromkeys(c.node for c in found)
+            return found
         if role.name == "head":
             found = any_of(cursors, lambda c: [*map(c.to, roles.heads(self.outline, c.node, role))])
             self.inferences.heads |= dict.fromkeys(cursor.node for cursor in found)
             return found
-        known = sorted(f"@{name}" for name in {*roles.BUILT_IN, *self._definitions} - {role.name})
+        if role.name == "stem":
+            said = self._said_of_stem(role)
+            found = any_of(cursors, lambda cursor: stem_at(self.outline, cursor, role, said))
+            self.inferences.stem |= dict.fromkeys(cursor.node for cursor in found)
+            return found
+        known = sorted(f"@{name}" for name in {*roles.BUILT_IN, *self.definitions} - {role.name})
         advice = f"There are: {first_few(known, 30)}.{did_you_mean(str(role), known)}"
         raise Refusal(role, f"there is no role {role}", advice)
+
+    def _said_of_stem(self, role: Role) -> Said:
+        """What the definitions say without relying on the built-in `@stem` themselves."""
+        if self._seeking_stem:
+            raise Refusal(role, f"{role} cannot be worked out", "It depends on itself.")
+        self._seeking_stem = True
+        try:
+            return Said.read(self.definitions, self.leaves)
+        finally:
+            self._seeking_stem = False
 
     def _definition(self, role: Role) -> list[Cursor]:
         if role.name in self._defining or len(self._defining) >= MAX_DEPTH:
@@ -233,7 +255,7 @@ class Matcher:
         if role.name not in self._defined:
             self._defining.append(role.name)
             try:
-                self._defined[role.name] = self._evaluate(self._definitions[role.name], role)
+                self._defined[role.name] = self._evaluate(self.definitions[role.name], role)
             finally:
                 self._defining.pop()
         return self._defined[role.name]

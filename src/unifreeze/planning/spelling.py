@@ -1,9 +1,9 @@
-"""A run of blocks as the line of a spec that defines it."""
+"""Runs of blocks, and other roles, as the lines of a spec that define them."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
-from unifreeze.spec.syntax import Name
+from unifreeze.spec.syntax import Name, Selection
 from unifreeze.view.blocks import Block, Run
 from unifreeze.view.node import Node, holding_parameters, number, stem_of
 
@@ -21,6 +21,29 @@ def definition(run: Run) -> str:
         starts = [pattern] if pattern else map(str, holders)
         selectors += ((start + end).removeprefix(".") for start in starts for end in endings)
     return f"@blocks = {', '.join(selectors)}"
+
+
+def changed_definition(
+    name: str,
+    own: Selection | None,
+    known: Sequence[Node],
+    *,
+    added: Sequence[Node] = (),
+    excepted: Sequence[Node] = (),
+) -> str:
+    """A line for a role: the spec's `own` definition, or else the `known` layers, with changes."""
+    kept = [*(own.selectors if own else known), *added] or excepted
+    left_out = [*(own.excepted if own else ()), *excepted]
+    lists = (", ".join(dict.fromkeys(map(str, part))) for part in (kept, left_out) if part)
+    return f"@{name} = {' except '.join(lists)}"
+
+
+def offer(lines: Sequence[str], defined: Collection[str]) -> str:
+    """The advice to add one of these definitions to a spec that has the `defined` roles."""
+    replaces = any(line.startswith(f"@{name} =") for line in lines for name in defined)
+    advice = "Add one of these lines" if lines[1:] else "Add this line"
+    advice += ", in place of your own for that role:" if replaces else ":"
+    return advice + "".join(f"\n    {line}" for line in lines)
 
 
 def _holder(block: Block) -> tuple[Node, str | None]:

@@ -1,0 +1,96 @@
+"""What the name and the shapes of one layer say about where in a model it runs."""
+
+import enum
+import functools
+import itertools
+import re
+
+from unifreeze.view.node import Node
+from unifreeze.view.outline import Outline
+from unifreeze.view.stack_names import is_norm_name
+
+
+class Side(enum.Enum):
+    """Of the blocks that a layer is stored beside."""
+
+    BEFORE = enum.auto()
+    AFTER = enum.auto()
+
+
+def _any_word(pattern: str) -> re.Pattern[str]:
+    return re.compile(rf"\b(?:{pattern})\b")
+
+
+_HEAD = _any_word(r"heads?|classif\w*|logits?|predict\w*|unembed\w*|pooler|aux\w*|fc norm|readout")
+_EARLY = _any_word(
+    r"stem|patch\w*|\w*emb(?:ed\w*|s)?|pos|position\w*|tokens?|wte|wpe|rope|registers?|pre|init"
+    r"|initial|inputs?|in|first|root|frontend|feature (?:extractor|projection)"
+)
+_LATE = _any_word(r"post|final|last|top|out|outputs?|pool|neck|(?:ln|norm) f")
+_RESIZING = _any_word(r"down\w*|\w*sampl\w*|merg\w*|transitions?")
+_BATCH_NORM = _any_word(r"bn|gn|(?:batch|group) ?norm\w*")
+
+
+def words(node: Node) -> str:
+    """`patch embed` for `PatchEmbed_0` and for `patch_embed`."""
+    return _words(node.own)
+
+
+@functools.lru_cache(maxsize=2**12)
+def _words(name: str) -> str:
+    return " ".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)).lower()
+
+
+def is_named_head(node: Node) -> bool:
+    """A `conv_head` only widens the features for the real head."""
+    return bool(_HEAD.search(words(node))) and words(node) != "conv head"
+
+
+def is_named_resizing(node: Node) -> bool:
+    """Whether it is called a downsampling, or something else that stands between stages."""
+    return bool(_RESIZING.search(words(node)))
+
+
+def is_named_batch_norm(node: Node) -> bool:
+    """Whether it is called one of the norms that follow convolutions."""
+    return bool(_BATCH_NORM.search(words(node)))
+
+
+def side_by_name(node: Node) -> Side | None:
+    if _HEAD.search(name := words(node)):
+        return Side.AFTER
+    is_early, is_late = bool(_EARLY.search(name)), bool(_LATE.search(name))
+    return None if is_early == is_late else Side.BEFORE if is_early else Side.AFTER
+
+
+class Shapes:
+    """Reads a layer, or a module of layers."""
+
+    def __init__(self, outline: Outline) -> None:
+        self._view, self._kinds = outline.view, outline.kinds
+        self.widths = functools.cache(self._find_widths)
+
+    def kinds(self, node: Node) -> set[str | None]:
+        return set(map(self._kinds.of, self._view.parameters(node)))
+
+    def is_norm(self, node: Node) -> bool:
+        is_named = is_norm_name(node) and not self._kinds.matrices(node)
+        return is_named or self.kinds(node) == {"norm"}
+
+    def matrices(self, node: Node) -> list[tuple[int, int]]:
+        """How many features each linear layer or convolution under `node` takes and gives."""
+        found = []
+        for weight in self._view.parameters(node):
+            shape, kind = self._kinds.in_one_layer(weight), self._kinds.of(weight)
+            is_matrix = len(shape) > 2 if kind == "conv" else kind == "linear" and len(shape) == 2
+            if is_matrix and not self._kinds.is_bias(weight):
+                leaf = self._view.leaf(weight)
+                outputs_first = leaf.order == "out_in" if leaf.info.axes else weight.own == "weight"
+                found.append((shape[1], shape[0]) if outputs_first else (shape[-2], shape[-1]))
+        return found
+
+    def _find_widths(self, node: Node) -> frozenset[int]:
+        """The numbers of features that it works with. A depthwise convolution's 1 is none."""
+        norms = (n for n in self._view.parameters(node) if self._kinds.of(n) == "norm")
+        lengths = (max(self._kinds.in_one_layer(n), default=1) for n in norms)
+        return frozenset(itertools.chain(lengths, *self.matrices(node))) - {1}

@@ -8,7 +8,7 @@ import real_trees
 
 import unifreeze
 from unifreeze import Spec
-from unifreeze.planning.resolve import Piece
+from unifreeze.planning.pieces import Piece
 from unifreeze.regions.region import Region
 from unifreeze.spec_writer.writer import write_spec
 

@@ -85,5 +85,5 @@ def _row(row: Row, rules: Rules) -> dict[str, Any]:
         "size": row.size,
         "rule": None if row.rule is None else str(rules.rules[row.rule]),
         "rates": sorted(row.rates),
-        "from": row.start,
+        "from": row.stage.start,
     }

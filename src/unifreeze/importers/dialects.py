@@ -7,7 +7,7 @@ from typing import Any
 from unifreeze.errors import SpecError, warn
 from unifreeze.importers.jax_tools import TrainedSlice, apax, big_vision, maxtext, octo
 from unifreeze.importers.torch_tools import axolotl, llama_factory
-from unifreeze.planning.resolve import Piece
+from unifreeze.planning.pieces import Piece
 from unifreeze.regions.grid import Pick, region_of
 from unifreeze.spec.rules import Rules
 from unifreeze.spec_writer.writer import write_spec

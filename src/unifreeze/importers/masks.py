@@ -11,7 +11,7 @@ from unifreeze.backends.protocol import ForeignArray
 from unifreeze.backends.registry import backend_named
 from unifreeze.errors import SpecError, warn
 from unifreeze.planning.naming import naming_steps
-from unifreeze.planning.resolve import Piece, Pieces
+from unifreeze.planning.pieces import Piece, Pieces
 from unifreeze.regions.grid import Grid, Pick
 from unifreeze.regions.region import Region
 from unifreeze.spec.rules import Rules

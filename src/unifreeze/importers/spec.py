@@ -19,7 +19,7 @@ class Spec(Rules):
 
     def __init__(self, spec: SpecLike = "") -> None:
         rules = spec.rules if isinstance(spec, Plan) else parse(spec)
-        super().__init__(rules.statements, rules.entries)
+        super().__init__(rules.statements, rules.entries, rules.idle_groups)
 
     @classmethod
     def parse(cls, spec: SpecLike) -> Self:
@@ -33,7 +33,8 @@ class Spec(Rules):
             train head; train body lr 0.1
 
         Args:
-            spec: Text, a list of texts, a dict of `{selector: label}`, a `Spec` or a `Plan`.
+            spec: Text, a list of texts and `Spec`s, a dict of `{selector: label}`, a `Spec` or a
+                `Plan`.
 
         Returns:
             The spec.
@@ -64,11 +65,11 @@ class Spec(Rules):
         return cls(load(path))
 
     def at(self, step: int) -> Self:
-        """The spec in force at `step`, with what starts later frozen.
+        """The spec in force at `step`, with what starts later or has stopped frozen.
 
-        Give it to `value_and_grad` and `hold_norms`, so that a stage costs nothing before it
-        starts. It is equal for all steps of one stage, so as a static argument of `jax.jit` it
-        compiles once for each stage.
+        Give it to `value_and_grad` and `hold_norms`, so that a rule costs nothing while it does not
+        run. It is equal for all steps between two changes, so as a static argument of `jax.jit` it
+        compiles once for each change.
 
         Examples:
             >>> import unifreeze
@@ -80,7 +81,7 @@ class Spec(Rules):
             step: How many updates have been made, as a Python number.
 
         Returns:
-            A spec without `from`.
+            A spec without `from` and `until`. It takes the same dict of optimizers as this one.
         """
         return type(self)(super().at(step))
 

@@ -10,10 +10,11 @@ from unifreeze.errors import SpecError, warn
 from unifreeze.importers.spec import Spec
 from unifreeze.importers.writing import write_naming
 from unifreeze.planning.groups import check_groups
+from unifreeze.planning.pieces import Piece, treatment
 from unifreeze.planning.plan import Plan, SpecLike, bind
-from unifreeze.planning.resolve import Piece, treatment
 from unifreeze.regions.region import Region
-from unifreeze.spec.syntax import TRAIN
+from unifreeze.spec.rules import DictLike
+from unifreeze.spec.syntax import ALWAYS, TRAIN
 from unifreeze.text import quoted
 
 Settings = dict[str, Any]
@@ -27,7 +28,7 @@ def param_groups(module: Any, spec: SpecLike, settings: Mapping[str, Any]) -> li
     """Set `requires_grad` as `spec` says, and give the parameter groups for a PyTorch optimizer.
 
     This is PyTorch's counterpart of `optimizer`. PyTorch freezes whole tensors for a whole run, so
-    a spec with a slice or a `from` is an error. An error leaves the module as it was.
+    a spec with a slice or a stage is an error. An error leaves the module as it was.
 
     Examples:
         >>> import torch, unifreeze
@@ -142,18 +143,15 @@ def _parameters(flat: FlatModel, function: str) -> dict[int, Any]:
 
 
 def _by_group(settings: Any, plan: Plan) -> Mapping[str, Mapping[str, Any]]:
-    is_nested = (
-        [isinstance(x, Mapping) for x in settings.values()]
-        if isinstance(settings, Mapping)
-        else None
-    )
-    if is_nested is None or len(set(is_nested)) > 1:
+    given = dict(settings.items()) if isinstance(settings, DictLike) else None
+    is_nested = {isinstance(options, DictLike) for options in (given or {}).values()}
+    if given is None or len(is_nested) > 1:
         raise SpecError(
             "settings has a dict of options for each group, as in {'train': {'lr': 1e-4}}, and "
             f"this is {settings!r:.80}"
         )
-    is_bare = not any(is_nested) and (settings or TRAIN in plan.groups)
-    by_group = {TRAIN: settings} if is_bare else settings
+    is_bare = not any(is_nested) and (given or TRAIN in plan.groups)
+    by_group = {TRAIN: given} if is_bare else {name: dict(x.items()) for name, x in given.items()}
     check_groups(by_group, plan, "entry in settings")
     return by_group
 
@@ -161,9 +159,9 @@ def _by_group(settings: Any, plan: Plan) -> Mapping[str, Mapping[str, Any]]:
 def _group_and_factor(plan: Plan, i: int) -> tuple[str, float]:
     """Of leaf `i`, which trains. Raises if parameter groups cannot say how."""
     path, ways = plan.view.path(i), treatment(plan.pieces[i])
-    if start := max(start for _, start, _ in ways):
+    if stages := [stage for _, stage, _ in ways if stage != ALWAYS]:
         raise SpecError(
-            f"'{path}' trains from step {start}, but parameter groups have no stages. Call "
+            f"'{path}' trains {stages[0]}, but parameter groups have no stages. Call "
             "param_groups with Spec(spec).at(step) at each stage, and give the optimizer the "
             "parameters that are new with add_param_group."
         )

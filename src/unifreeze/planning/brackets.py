@@ -7,7 +7,7 @@ from unifreeze.planning import stack_errors
 from unifreeze.planning.cursor import BlockPosition, Cursor, Refusal
 from unifreeze.planning.indexing import OutOfRange, axis_runs, pick
 from unifreeze.planning.inferences import Inferences
-from unifreeze.spec.syntax import Bound, Index, Slice, Step
+from unifreeze.spec.syntax import Bound, Index, Positions, Slice, Step
 from unifreeze.text import abridged
 from unifreeze.view.blocks import Block, stack_blocks
 from unifreeze.view.node import Node, holding_parameters
@@ -42,14 +42,15 @@ class Members:
             raise Refusal(
                 index,
                 f"'{self.name}' is a run of blocks, which takes one index",
-                "Write one selector for each block, or go on to an array to slice that.",
+                "For several blocks write a list, as in [[2, 5]], or go on to an array to slice "
+                "that.",
             )
         try:
             positions = pick(item, self.numbers, self.end)
-        except OutOfRange:
+        except OutOfRange as error:
             raise Refusal(
                 index,
-                f"{index} is out of range for '{self.name}'",
+                _out_of_range(index, error, self.name),
                 f"It has {len(self.blocks)} with parameters, numbered {self._numbering()}.",
                 missing=isinstance(item, Bound),
             ) from None
@@ -196,11 +197,15 @@ class Brackets:
             raise Refusal(index, f"{index} has too many axes for '{cursor.node}'", described)
         try:
             cuts = [(a, axis_runs(i, shape[a])) for a, i in zip(axes, index.items, strict=False)]
-        except OutOfRange:
-            problem = f"{index} is out of range for '{cursor.node}'"
-            raise Refusal(index, problem, described) from None
+        except OutOfRange as error:
+            raise Refusal(index, _out_of_range(index, error, cursor.node), described) from None
         void = cursor.void or not all(runs for _, runs in cuts)
         return cursor._replace(cuts=(*cursor.cuts, *cuts), void=void)
+
+
+def _out_of_range(index: Index, error: OutOfRange, name: object) -> str:
+    culprit = "" if error.item in index.items else f"{error.item} in "
+    return f"{culprit}{index} is out of range for '{name}'"
 
 
 def _promised(node: Node, around: Stack) -> str | None:
@@ -214,7 +219,7 @@ def _promised(node: Node, around: Stack) -> str | None:
 def refuse_slicing_twice(cursors: Sequence[Cursor], first: Index) -> None:
     """In Python `weight[2:][:1]` slices axis 0 twice, where we would go on to axis 1."""
     array = next((cursor.node for cursor in cursors if cursor.node.leaf is not None), None)
-    if array is not None and any(isinstance(item, Slice) for item in first.items):
+    if array is not None and not all(isinstance(item, Bound) for item in first.items):
         raise Refusal(
             first,
             f"a slice of the array '{array}' cannot be followed by more brackets",
@@ -226,7 +231,7 @@ def _refuse_skipping_bare(parent: Node, stem: str, index: Index) -> None:
     """`dense[:2]` means `dense` and `dense_1` to a Keras user, and only `dense_1` to others."""
     item = index.items[0]
     start = item.start if isinstance(item, Slice) else item
-    if start in (None, Bound(0)):
+    if Bound(0) in item.bounds if isinstance(item, Positions) else start in (None, Bound(0)):
         name = parent.children[stem]
         raise Refusal(
             index,

@@ -20,7 +20,7 @@ def check_groups(given: Collection[str], plan: Plan, what: str) -> None:
     for name in given:
         if name == FROZEN:
             problems.append(f"{FROZEN!r} takes no {what}: what is frozen never changes.")
-        elif name not in plan.groups:
+        elif name not in (*plan.groups, *plan.rules.idle_groups):
             groups = list(map(repr, plan.groups))
             problems.append(
                 f"the {what} {name!r} has no group. The spec has: "

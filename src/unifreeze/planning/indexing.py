@@ -3,25 +3,31 @@
 import bisect
 from collections.abc import Sequence
 
-from unifreeze.regions.intervals import Intervals
-from unifreeze.spec.syntax import Bound, Slice
+from unifreeze.regions.intervals import Intervals, merged
+from unifreeze.spec.syntax import Bound, Item, Positions, Slice
 
 
 class OutOfRange(Exception):
-    pass
+    def __init__(self, item: Bound | Slice) -> None:
+        self.item = item
 
 
-def pick(item: Bound | Slice, numbers: Sequence[int], end: int) -> Sequence[int]:
+def pick(item: Item, numbers: Sequence[int], end: int) -> Sequence[int]:
     """The positions in the ascending `numbers` that `item` picks.
 
     A plain bound is one of the numbers, up to `end`. A negative one counts back over them.
     """
+    if isinstance(item, Positions):
+        return sorted({pick(bound, numbers, end)[0] for bound in item.bounds})
+    bounds = (item,) if isinstance(item, Bound) else item[:2]
+    if any(b is not None and b.count > (len(numbers) if b.from_end else end) for b in bounds):
+        raise OutOfRange(item)
     if isinstance(item, Bound):
-        position = _position(item, numbers, end)
+        position = _position(item, numbers)
         if position == len(numbers) or not (item.from_end or numbers[position] == item.count):
-            raise OutOfRange
+            raise OutOfRange(item)
         return range(position, position + 1)
-    start, stop = (None if b is None else _position(b, numbers, end) for b in item[:2])
+    start, stop = (None if b is None else _position(b, numbers) for b in item[:2])
     if item.step < 0:
         # Going down, a bound in a gap of the numbering stands for the member below it.
         start, stop = (
@@ -32,7 +38,7 @@ def pick(item: Bound | Slice, numbers: Sequence[int], end: int) -> Sequence[int]
     else:
         span = range(start or 0, len(numbers) if stop is None else stop)
     if not span and _spans_numbers(item):
-        raise OutOfRange
+        raise OutOfRange(item)
     if isinstance(numbers, range) or abs(item.step) == 1 or not span:
         picked = span[:: abs(item.step)]
         return picked if item.step > 0 else picked[::-1]
@@ -42,16 +48,14 @@ def pick(item: Bound | Slice, numbers: Sequence[int], end: int) -> Sequence[int]
     return sorted(i for i in span if (numbers[i] - origin) % item.step == 0)
 
 
-def axis_runs(item: Bound | Slice, length: int) -> Intervals:
+def axis_runs(item: Item, length: int) -> Intervals:
     picked = pick(item, range(length), length)
     if isinstance(picked, range) and picked.step == 1:
         return ((picked.start, picked.stop),) if picked else ()
-    return tuple((i, i + 1) for i in picked)
+    return merged((i, i + 1) for i in picked)
 
 
-def _position(bound: Bound, numbers: Sequence[int], end: int) -> int:
-    if bound.count > (len(numbers) if bound.from_end else end):
-        raise OutOfRange
+def _position(bound: Bound, numbers: Sequence[int]) -> int:
     if bound.from_end:
         return len(numbers) - bound.count
     return bisect.bisect_left(numbers, bound.count)

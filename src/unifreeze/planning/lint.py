@@ -10,7 +10,19 @@ from unifreeze.planning.cursor import NoMatch, Refusal
 from unifreeze.planning.roles import BUILT_IN
 from unifreeze.planning.select import Matcher
 from unifreeze.spec.rules import Rules
-from unifreeze.spec.syntax import TRAIN, Bound, Choice, Deep, Index, Name, Selector, Slice, Step
+from unifreeze.spec.syntax import (
+    TRAIN,
+    Bound,
+    Choice,
+    Deep,
+    Index,
+    Item,
+    Name,
+    Positions,
+    Selector,
+    Slice,
+    Step,
+)
 
 _LOOKS_ABSOLUTE = 1e-3
 
@@ -27,9 +39,9 @@ def in_text(rules: Rules) -> Iterator[str]:
         unused = mentions[name] == 1 and name not in BUILT_IN
         if unused and (close := difflib.get_close_matches(name[:64], BUILT_IN, 1, 0.85)):
             yield f"@{name} is defined and never used. Did you mean to correct @{close[0]}?"
-    for rule in rules.rules:
+    for rule in (*rules.rules, *rules.changes):
         # A factor with many digits was computed, and is nobody's learning rate.
-        if rule.lr <= _LOOKS_ABSOLUTE and float(f"{rule.lr:.3g}") == rule.lr:
+        if rule.lr and rule.lr <= _LOOKS_ABSOLUTE and float(f"{rule.lr:.3g}") == rule.lr:
             yield (
                 f"in '{rule}', 'lr' multiplies the optimizer's learning rate; it does not set it. "
                 "To set one, write 'as NAME' and give that group an optimizer of its own."
@@ -43,8 +55,8 @@ def in_text(rules: Rules) -> Iterator[str]:
                 )
 
 
-def _runs_backwards(item: Bound | Slice) -> bool:
-    if isinstance(item, Bound) or item.start is None or item.stop is None or item.step < 0:
+def _runs_backwards(item: Item) -> bool:
+    if not isinstance(item, Slice) or item.start is None or item.stop is None or item.step < 0:
         return False
     start, stop = item.start, item.stop
     if start.from_end != stop.from_end:
@@ -57,13 +69,14 @@ def list_in_brackets(matcher: Matcher, selector: Selector) -> Iterator[str]:
     for index in _final_brackets(selector.steps):
         if not index.looks_like_a_list:
             continue
-        *listed, as_slices = (
+        positions = Positions(tuple(item for item in index.items if isinstance(item, Bound)))
+        listed, as_slices = (
             replace(selector, steps=_with_brackets(selector.steps, index, Index(items)))
-            for items in (*((item,) for item in dict.fromkeys(index.items)), index.items)
+            for items in ((positions,), index.items)
         )
         note = f"in '{selector}', each number of {index} counts another axis; it is no list."
-        if all(_count(matcher, one) for one in listed):
-            note += f" For several positions on one axis, write '{', '.join(map(str, listed))}'."
+        if _count(matcher, listed):
+            note += f" For several positions on one axis, write '{listed}'."
         yield f"{note} To keep what it selects now, write '{as_slices}'."
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from unifreeze.backends.flat import FlatModel, flatten
 from unifreeze.errors import SpecError, warn
 from unifreeze.planning.plan import SpecLike, bind_whole_or_half, is_trainable_half
-from unifreeze.spec.syntax import FROZEN
+from unifreeze.spec.syntax import ALWAYS, FROZEN
 
 
 def paths(params: Any, *, backend: str | None = None) -> list[str]:
@@ -93,9 +93,9 @@ def _labels(
                 "array. Use unifreeze.optimizer, which handles slices."
             )
         found.append(min(names))
-    if exact and any(p.start or p.rate != 1 for pieces in plan.pieces for p in pieces):
+    if exact and any(p.stage != ALWAYS or p.rate != 1 for pieces in plan.pieces for p in pieces):
         warn(
-            "labels cannot hold the spec's 'lr', 'decay' or 'from', so an optimizer built from "
-            "them ignores these. unifreeze.optimizer applies them."
+            "labels cannot hold the spec's rates and stages ('lr', 'from' and the like), so an "
+            "optimizer built from them ignores these. unifreeze.optimizer applies them."
         )
     return flat, found

@@ -7,7 +7,7 @@ from dataclasses import replace
 from unifreeze.errors import SelectorError
 from unifreeze.planning.cursor import Cursor, NoMatch, Refusal
 from unifreeze.planning.select import Matcher
-from unifreeze.spec.syntax import Bound, Deep, Index, Name, Regex, Role, Selector, Span, Step
+from unifreeze.spec.syntax import Bound, Deep, Index, Name, Regex, Role, Selector, Span, Step, brief
 from unifreeze.text import first_few
 from unifreeze.view.leaf import LeafType
 from unifreeze.view.node import Node, number
@@ -40,12 +40,16 @@ class MatchErrors:
 
     def add(self, problem: str, span: Span | None, advice: str) -> None:
         where = f" (line {span.line})\n{span.underlined()}" if span else ""
-        message = f"{problem[:400]}{where}\n{advice[:2000]}".rstrip()
+        message = f"{brief(problem)[:400]}{where}\n{brief(advice)[:2000]}".rstrip()
         if message not in self._messages:
             self._messages.append(message)
         if len(self._messages) >= _MOST_REPORTED:
             self._messages.append("There may be more; the rest of the spec was not checked.")
             self.raise_any()
+
+    @property
+    def has_any(self) -> bool:
+        return bool(self._messages)
 
     def raise_any(self) -> None:
         if self._messages:

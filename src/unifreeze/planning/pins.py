@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from unifreeze.errors import SpecError
 from unifreeze.planning.inferences import Inferences
+from unifreeze.planning.pieces import treatment
 from unifreeze.planning.plan import Plan
-from unifreeze.planning.resolve import resolve, treatment
+from unifreeze.planning.resolve import resolve
 from unifreeze.planning.rule_matches import RuleMatches
 from unifreeze.planning.spelling import definition
 from unifreeze.spec.rules import Rules, parse

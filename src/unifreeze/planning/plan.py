@@ -1,7 +1,7 @@
 """The plan: a spec compiled for one model."""
 
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +11,9 @@ import numpy as np
 from unifreeze.backends.flat import FlatModel, flatten
 from unifreeze.errors import MismatchError, SpecError, warn
 from unifreeze.planning.declared import declared_outline
-from unifreeze.planning.resolve import Pieces, resolve, treatment
+from unifreeze.planning.overruled import idle_lines, refuse_hidden_until
+from unifreeze.planning.pieces import Piece, Pieces, treatment
+from unifreeze.planning.resolve import resolve
 from unifreeze.planning.rule_matches import RuleMatches
 from unifreeze.planning.shards import (
     could_be_joined,
@@ -23,12 +25,14 @@ from unifreeze.planning.shards import (
 )
 from unifreeze.regions.grid import union
 from unifreeze.regions.region import Region
-from unifreeze.spec.rules import Rules, parse
-from unifreeze.spec.syntax import FROZEN
+from unifreeze.spec.rules import DictLike, Rules, parse
+from unifreeze.spec.syntax import ALWAYS, FROZEN, brief
 from unifreeze.view.leaf import Leaf, LeafType
 from unifreeze.view.outline import Outline
 from unifreeze.view.paths import spelt
 from unifreeze.view.view import View
+
+_MOST_NOTES = 20
 
 
 @dataclass(frozen=True, repr=False)
@@ -70,18 +74,13 @@ class Plan:
         rules = self.rules.at(step)
         shift, reached = len(rules.rules) - len(self.rules.rules), int(step)
 
-        def in_force(pieces: Pieces) -> Pieces:
-            return tuple(
-                piece._replace(
-                    label=piece.label if piece.start <= reached else FROZEN,
-                    rate=piece.rate if piece.start <= reached else 1.0,
-                    start=0,
-                    rule=None if piece.rule is None else piece.rule + shift,
-                )
-                for piece in pieces
-            )
+        def in_force(piece: Piece) -> Piece:
+            rule = None if piece.rule is None else piece.rule + shift
+            if piece.stage.runs_at(reached):
+                return piece._replace(stage=ALWAYS, rule=rule)
+            return Piece(piece.region, FROZEN, rule=rule)
 
-        return Plan(self.view, rules, tuple(map(in_force, self.pieces)))
+        return Plan(self.view, rules, tuple(tuple(map(in_force, own)) for own in self.pieces))
 
     @functools.cached_property
     def trained(self) -> tuple[Region | None, ...]:
@@ -103,7 +102,7 @@ class Plan:
         return f"<Plan {str(self.rules)!r} for {len(self.view.leaves)} leaves>"
 
 
-SpecLike = str | Sequence[str] | Mapping[str, str] | Rules | Plan
+SpecLike = str | Sequence[str | Rules] | DictLike | Rules | Plan
 
 
 def parsed(spec: SpecLike) -> Rules | Plan:
@@ -148,7 +147,7 @@ def bind(
     if isinstance(spec, Plan):
         return flat, fitted(spec, flat.view)
     rules = parse(spec)
-    compiled, notes = _compile(flat.view, rules)
+    compiled, notes = _compile(flat.view, rules, rules.idle_groups)
     if inside_shard_map():
         refuse_cuts_of_shards(flat.view, flat.values, rules)
     for note in (*notes, *_shared_arrays(flat, compiled)):
@@ -166,7 +165,8 @@ def bind_whole_or_half(
 
 
 @functools.lru_cache(maxsize=16)
-def _compile(view: View, rules: Rules) -> tuple[Plan, tuple[str, ...]]:
+def _compile(view: View, rules: Rules, _idle_groups: object) -> tuple[Plan, tuple[str, ...]]:
+    """The plan and its warnings. Equal rules may differ in their idle groups, hence that key."""
     if not any(leaf.can_train or leaf.trains_if_named for leaf in view.leaves):
         kinds = sorted({str(leaf.dtype or "not an array") for leaf in view.leaves})
         raise SpecError(
@@ -175,16 +175,18 @@ def _compile(view: View, rules: Rules) -> tuple[Plan, tuple[str, ...]]:
             "container that is no pytree, see register_backend."
         )
     matches = RuleMatches(view, rules)
+    pieces = resolve(matches, rules)
+    refuse_hidden_until(matches, rules, pieces)
     named = {view.leaf(node).address[: view.leaf(node).collection] for node in matches.named}
     extras = (x.address[: x.collection] for x in view.leaves if x.type is LeafType.EXTRA)
-    notes = matches.notes + [
+    notes = [*matches.notes, *idle_lines(matches, rules, pieces)][:_MOST_NOTES] + [
         f"'{name}' is beside 'params' and no rule names it, so it stays fixed. "
         f"Write 'train {name}' to train it, or 'freeze {name}' to say that this is meant."
         for extra in dict.fromkeys(extras)
         if extra not in named and (name := spelt(extra))
     ]
-    compiled = Plan(view, rules, resolve(matches, rules))
-    return compiled, (*notes, *_frozen_by_waiting(compiled))
+    compiled = Plan(view, rules, pieces)
+    return compiled, (*map(brief, notes), *_frozen_by_waiting(compiled))
 
 
 def _frozen_by_waiting(compiled: Plan) -> list[str]:
@@ -195,15 +197,17 @@ def _frozen_by_waiting(compiled: Plan) -> list[str]:
         for i, leaf in enumerate(view.leaves)
         if leaf.type is not LeafType.PARAMETER and compiled.trained[i] is not None
     ]
-    for step in sorted({rule.start - 1 for rule in rules.rules if rule.start and named}):
+    steps = {rule.start - 1 for rule in rules.rules if rule.start}
+    steps |= {int(rule.stop) for rule in rules.rules if rule.stage.ends}
+    for step in sorted(steps) if named else ():
         now = rules.at(step)
         meant = compiled.at(step).trained
         found = Plan(view, now, resolve(RuleMatches(view, now), now)).trained
         if lost := [i for i in named if meant[i] != found[i]]:
             return [
                 f"'{view.path(lost[0])}' trains at step {step}, but spec.at({step}) freezes it, "
-                "because a 'from' rule that comes later matches it too. Put the rule that names "
-                "it last."
+                "because a later rule, which does not run then, matches it too. Put the rule that "
+                "names it last."
             ]
     return []
 
@@ -242,11 +246,11 @@ def fitted(made: Plan, view: View) -> Plan:
 
     Such trees differ in their boxes, their dtypes and the leaves that cannot train.
     """
-    return _fit(made, view, inside_shard_map())
+    return _fit(made, view, inside_shard_map(), made.rules.idle_groups)
 
 
 @functools.lru_cache(maxsize=16)
-def _fit(made: Plan, view: View, shards: bool) -> Plan:
+def _fit(made: Plan, view: View, shards: bool, _idle_groups: object) -> Plan:
     if view == made.view:
         return made
     if is_trainable_half(view, made):

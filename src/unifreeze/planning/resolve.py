@@ -1,95 +1,82 @@
-"""From the rules' matches to the pieces of each leaf: the last rule wins, element by element."""
+"""From the matches of a spec to the pieces of every leaf, with ties and dicts checked."""
 
 import functools
-from typing import NamedTuple
 
 import numpy as np
 
 from unifreeze.errors import SpecError
-from unifreeze.planning.rule_matches import RuleMatch, RuleMatches
-from unifreeze.regions.grid import Grid, union
-from unifreeze.regions.region import Region
+from unifreeze.planning.pieces import (
+    ChangeMatch,
+    Pieces,
+    RuleMatch,
+    default_label,
+    pieces_of,
+    treatment,
+)
+from unifreeze.planning.rule_matches import RuleMatches
+from unifreeze.regions.grid import Grid
 from unifreeze.spec.rules import Rules
 from unifreeze.spec.syntax import EVERYTHING, FROZEN, Rule
-from unifreeze.view.leaf import Leaf, LeafType
+from unifreeze.view.leaf import Leaf
 from unifreeze.view.node import Node
-
-
-class Piece(NamedTuple):
-    """Elements of one leaf that the spec treats alike."""
-
-    region: Region
-    label: str
-    start: int = 0
-    rate: float = 1.0
-    rule: int | None = None
-    """The position of the deciding rule among the spec's rules; `None` for the default."""
-
-
-Pieces = tuple[Piece, ...]
-
-_whole = functools.lru_cache(maxsize=1024)(Region.all)
 
 
 def resolve(matches: RuleMatches, rules: Rules) -> tuple[Pieces, ...]:
     """The pieces of every leaf. State has none unless a rule names it, and fixed leaves never."""
     view = matches.outline.view
     found: list[Pieces] = [()] * len(view.leaves)
-    deciders: dict[int, Node] = {}
     # A first rule that only stands for the default has no say in a tie. `Rules.at` may add one.
     sets_rest = rules.entries or rules.rules[:1] == (Rule(EVERYTHING, FROZEN),)
     # Arrays of one stack mostly have the same matches, and many have the same shape.
-    pieces_of = functools.cache(functools.partial(_last_rule_wins, rules))
-    for node in view.root.leaves():
-        assert node.leaf is not None
-        leaf, on = view.leaves[node.leaf], tuple(matches.on.get(node, ()))
+    cached_pieces = functools.cache(functools.partial(pieces_of, rules))
+
+    def at_path(node: Node, changes: tuple[ChangeMatch, ...]) -> Pieces:
+        leaf, on = view.leaf(node), tuple(matches.on.get(node, ()))
         if not leaf.can_train and all(rules.rules[match.rule].label == FROZEN for match in on):
-            continue
-        default = rules.default if leaf.type is LeafType.PARAMETER else FROZEN
+            return ()
         if rules.entries:
             _check_agreement(node, leaf, on, rules)
-        pieces = pieces_of(leaf.shape, on, default)
-        if leaf.aliases:
-            decides = node in matches.spared or any(c.rule or not sets_rest for c in on)
-            other = deciders.get(node.leaf)
-            if other is not None and decides:
-                _check_tie(other, found[node.leaf], node, pieces)
-            if other is not None or (found[node.leaf] and not decides):
-                continue
-            if decides:
-                deciders[node.leaf] = node
-        found[node.leaf] = pieces
+        return cached_pieces(leaf.shape, default_label(rules, leaf), on, changes)
+
+    def decides(node: Node) -> bool:
+        on = matches.on.get(node, ())
+        return node in matches.spared or any(match.rule or not sets_rest for match in on)
+
+    ties: dict[int, list[Node]] = {}
+    for node in view.root.leaves():
+        assert node.leaf is not None
+        if view.leaves[node.leaf].aliases:
+            ties.setdefault(node.leaf, []).append(node)
+        else:
+            found[node.leaf] = at_path(node, tuple(matches.changes.get(node, ())))
+    for i, paths in ties.items():
+        changes = _changes_of_tie(matches, paths)
+        outcomes = [(node, at_path(node, changes)) for node in filter(decides, paths)]
+        first, *others = [x for x in outcomes if x[1]] or [(paths[0], at_path(paths[0], changes))]
+        for other in others:
+            _check_tie(*first, *other)
+        found[i] = first[1]
     return tuple(found)
 
 
-def treatment(pieces: Pieces) -> dict[tuple[str, int, float], Region]:
-    """What happens to a leaf, leaving aside which rules say so."""
-    regions: dict[tuple[str, int, float], list[Region]] = {}
-    for piece in pieces:
-        regions.setdefault((piece.label, piece.start, piece.rate), []).append(piece.region)
-    return {how: union(found) for how, found in regions.items()}
-
-
-def _last_rule_wins(
-    rules: Rules, shape: tuple[int, ...], matches: tuple[RuleMatch, ...], default: str
-) -> Pieces:
-    def piece(region: Region, match: RuleMatch | None) -> Piece:
-        if match is None:
-            return Piece(region, default)
-        rule = rules.rules[match.rule]
-        return Piece(region, rule.label, rule.start, match.rate, match.rule)
-
-    if not matches or 0 in shape or matches[-1].is_whole:
-        return (piece(_whole(shape), matches[-1] if matches else None),)
-    grid = Grid(shape, (match.pick for match in matches))
-    verdicts: dict[tuple[int, float], int] = {}
-    owners = np.full(grid.cells, -1)
-    for i, match in enumerate(matches):
-        owners[grid.picked(match.pick)] = verdicts.setdefault((match.rule, match.rate), i)
-    return tuple(
-        piece(grid.region(owners == owner), matches[owner] if owner >= 0 else None)
-        for owner in dict.fromkeys(owners.ravel().tolist())
-    )
+def _changes_of_tie(matches: RuleMatches, paths: list[Node]) -> tuple[ChangeMatch, ...]:
+    """A `set` for any path of a tie changes the one parameter. They must not disagree."""
+    by_path = {node: matches.changes.get(node, []) for node in paths}
+    for word, field in (("as", "label"), ("lr", "lr")):
+        last = {
+            node: value
+            for node, changes in by_path.items()
+            for change in changes
+            if (value := getattr(change, field)) is not None
+        }
+        if len(set(last.values())) > 1:
+            said = " and ".join(f"'{node}' ({word} {value})" for node, value in last.items())
+            raise SpecError(
+                f"{said} are tied, so they are one parameter, but 'set' lines treat them "
+                "differently. Name both in one line."
+            )
+    merged = dict.fromkeys(change for changes in by_path.values() for change in changes)
+    return tuple(sorted(merged, key=lambda change: change.change))
 
 
 def _check_agreement(node: Node, leaf: Leaf, matches: tuple[RuleMatch, ...], rules: Rules) -> None:

@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
+from unifreeze.planning.pieces import Piece
 from unifreeze.planning.plan import Plan
-from unifreeze.planning.resolve import Piece
 from unifreeze.regions.grid import union
 from unifreeze.regions.region import Region
-from unifreeze.spec.syntax import FROZEN
+from unifreeze.spec.syntax import ALWAYS, FROZEN, Stage
 from unifreeze.text import abridged
 from unifreeze.view.leaf import Leaf, LeafType
 from unifreeze.view.node import Node, number
@@ -23,12 +23,13 @@ class Row(NamedTuple):
     rule: int | None
     size: int
     rates: frozenset[float] = frozenset()
-    start: int = 0
+    stage: Stage = ALWAYS
+    changes: tuple[int, ...] = ()
 
     @property
-    def pattern(self) -> tuple[str, str, str, int | None]:
+    def pattern(self) -> tuple[object, ...]:
         """What rows must share to be folded into one."""
-        return self.path, self.group, self.kind, self.rule
+        return self.path, self.group, self.kind, self.rule, self.changes
 
 
 def is_counted(leaf: Leaf, trained: Region | None) -> bool:
@@ -107,15 +108,16 @@ def _leaf_rows(plan: Plan, layer: Node) -> list[Row]:
             row = Row("", FROZEN, str(leaf.dtype), None, leaf.quantised_weights)
             alike[row.pattern].append((name, row))
             continue
-        by_rule: dict[int | None, list[Piece]] = defaultdict(list)
+        by_rule: dict[tuple[int | None, tuple[int, ...]], list[Piece]] = defaultdict(list)
         for piece in plan.pieces[node.leaf]:
-            by_rule[piece.rule].append(piece)
-        for rule, pieces in by_rule.items():
+            by_rule[piece.rule, piece.changes].append(piece)
+        for (rule, changes), pieces in by_rule.items():
             region = union([piece.region for piece in pieces])
             kind = kinds.of(node) or ("bias" if kinds.is_bias(node) else "")
             kind = kind if leaf.is_ordinary else ""
             rates = frozenset(piece.rate for piece in pieces)
-            row = Row(str(region), pieces[0].label, kind, rule, region.size, rates, pieces[0].start)
+            label, stage = pieces[0].label, pieces[0].stage
+            row = Row(str(region), label, kind, rule, region.size, rates, stage, changes)
             alike[row.pattern].append((name, row))
     rows = []
     for same in alike.values():

@@ -1,37 +1,30 @@
-"""Which leaves and slices each rule matches, and at which rate."""
+"""Which leaves and slices each rule and `set` line matches, and at which depth."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TypeVar
 
 from unifreeze.errors import SpecError
 from unifreeze.planning import lint
 from unifreeze.planning.block_places import placed
 from unifreeze.planning.cursor import Cursor, NoMatch, Refusal
 from unifreeze.planning.declared import declared_outline
+from unifreeze.planning.depths import with_depths
 from unifreeze.planning.match_errors import MatchErrors
 from unifreeze.planning.naming import named_exactly, naming_steps
+from unifreeze.planning.pieces import ChangeMatch, RuleMatch, default_label, pieces_of
 from unifreeze.planning.select import Matcher
 from unifreeze.regions.grid import Pick
 from unifreeze.regions.intervals import Cuts
 from unifreeze.spec.rules import Rules
-from unifreeze.spec.syntax import EVERYTHING, FROZEN, Definition, Name, Role, Rule, Selector
+from unifreeze.spec.syntax import EVERYTHING, FROZEN, Change, Definition, Name, Role, Rule, Selector
 from unifreeze.view.leaf import LeafType
 from unifreeze.view.node import Node
 from unifreeze.view.view import View
 
-_MOST_NOTES = 20
-
-
-class RuleMatch(NamedTuple):
-    rule: int
-    rate: float
-    pick: Pick
-
-    @property
-    def is_whole(self) -> bool:
-        return not any(self.pick)
+T = TypeVar("T")
 
 
 class RuleMatches:
@@ -41,15 +34,17 @@ class RuleMatches:
         self.outline = declared_outline(view, rules)
         self.on: dict[Node, list[RuleMatch]] = defaultdict(list)
         """The matches on each leaf, in the order of the rules."""
+        self.changes: dict[Node, list[ChangeMatch]] = defaultdict(list)
+        """The same for the `set` lines."""
+        self.taken: list[list[tuple[Node, Pick]]] = []
+        """For each rule, all that it matches, whether or not it wins there."""
         self.spared: set[Node] = set()
         """Leaves that a rule would have taken but for its `except`."""
         self.named: set[Node] = set()
         """Leaves in siblings of `params` that a selector names."""
         self.notes = list(lint.in_text(rules))
-        self._taken: dict[int, list[Node]] = {}
         self._view = view
-        self._entries = rules.entries
-        self._definitions = rules.definitions
+        self._rules = rules
         self._errors = MatchErrors(Matcher(self.outline, rules.definitions))
         self.inferences = self._errors.matcher.inferences
         for statement in rules.statements:
@@ -57,13 +52,17 @@ class RuleMatches:
                 self._errors.leaves(Selector((Role(statement.name, span=statement.span),)))
                 for selector in (*statement.selection.selectors, *statement.selection.excepted):
                     self.notes += lint.list_in_brackets(self._errors.matcher, selector)
-        for i, rule in enumerate(rules.rules):
-            self._add(i, rule, implicit=i == 0 and rules.entries > 0)
+        positions = itertools.count()
+        for statement in rules.statements:
+            if isinstance(statement, Rule):
+                self._add_rule(len(self.taken), statement)
+            elif isinstance(statement, Change):
+                self._add_change(next(positions), statement)
         self._errors.raise_any()
-        self.notes += self._overruled(rules.rules)
-        del self.notes[_MOST_NOTES:]
 
-    def _add(self, i: int, rule: Rule, implicit: bool) -> None:
+    def _add_rule(self, i: int, rule: Rule) -> None:
+        entries = self._rules.entries
+        implicit = i == 0 and entries > 0
         hits = [
             hit
             for selector in _excusing_bias(rule.selection.selectors)
@@ -73,7 +72,7 @@ class RuleMatches:
         if rule.label == FROZEN:
             # What trains only if named needs no freezing, unless an earlier rule has named it.
             # A dict's entries have no order, so there it may yet be named.
-            unordered = 0 < i < self._entries
+            unordered = 0 < i < entries
             hits = [
                 hit
                 for hit in hits
@@ -82,55 +81,91 @@ class RuleMatches:
         excepted = self._excepted(rule, hits)
         hits = [hit for hit in hits if not hit.void]
         if rule.decay is not None and hits and not any(hit.place for hit in hits):
-            hits = self._placed(hits, rule)
+            hits = self._reporting(rule, placed, hits)
         self.spared.update(hit.node for hit in hits if hit.node in excepted)
-        selected = bool(hits)
-        hits = [
-            hit
-            for hit in hits
-            if hit.node not in excepted
-            or not any(set(cuts) <= set(hit.cuts) for cuts in excepted[hit.node])
-        ]
-        if selected and not hits and rule.selection.selectors != EVERYTHING.selectors:
-            self.notes.append(f"'{rule}' does nothing: its 'except' takes away all it selects.")
-        self._taken[i] = [hit.node for hit in hits]
+        hits = self._without(excepted, hits, rule)
+        self.taken.append([])
+        for hit, factor in self._with_depth_factors(hits, rule):
+            match = RuleMatch(i, factor, Pick(hit.cuts, tuple(excepted.get(hit.node, ()))))
+            if match.is_whole and i >= entries:
+                self.on[hit.node].clear()
+            self.on[hit.node].append(match)
+            self.taken[i].append((hit.node, match.pick))
+
+    def _with_depth_factors(self, hits: list[Cursor], rule: Rule) -> list[tuple[Cursor, float]]:
+        if rule.layerwise is not None and hits:
+            depths = self._reporting(rule, with_depths, hits)
+            return [(hit, _power(rule.layerwise, depth)) for hit, depth in depths]
         last: dict[object, int] = {}
         for run, position in filter(None, (hit.place for hit in hits)):
             last[run] = max(position, last.get(run, 0))
+
+        def factor(hit: Cursor) -> float:
+            if rule.decay is None or hit.place is None:
+                return 1.0
+            return _power(rule.decay, last[hit.place.run] - hit.place.position)
+
         # Where a leaf is hit both in a block and otherwise, the block's rate should come last.
-        for hit in sorted(hits, key=lambda hit: hit.place is not None):
-            rate = rule.lr
-            if rule.decay is not None and hit.place is not None:
-                rate *= _power(rule.decay, last[hit.place.run] - hit.place.position)
-            match = RuleMatch(i, rate, Pick(hit.cuts, tuple(excepted.get(hit.node, ()))))
-            if match.is_whole and i >= self._entries:
-                self.on[hit.node].clear()
-            self.on[hit.node].append(match)
+        return [(hit, factor(hit)) for hit in sorted(hits, key=lambda hit: hit.place is not None)]
 
-    def _overruled(self, rules: tuple[Rule, ...]) -> Iterator[str]:
-        """Rules written for a language in which the first or the narrowest match wins."""
-        standing = {match.rule for matches in self.on.values() for match in matches}
-        for i, nodes in self._taken.items():
-            rule = rules[i]
-            if i in standing or rule.selection == EVERYTHING:
-                continue
-            winners = (rules[j] for j in sorted({self.on[node][0].rule for node in nodes}))
-            other = next((w for w in winners if replace(w, selection=rule.selection) != rule), None)
-            if other is not None:
-                yield (
-                    f"'{rule}' does nothing: the last rule that matches wins, and '{other}' comes "
-                    "after it. Put the general rule first and the exception last."
-                )
+    def _add_change(self, i: int, change: Change) -> None:
+        selectors = _excusing_bias(change.selection.selectors)
+        hits = [hit for selector in selectors for hit in self._leaves(selector)]
+        excepted = self._excepted(change, hits)
+        picks: dict[Node, list[Pick]] = defaultdict(list)
+        for hit in self._without(excepted, [hit for hit in hits if not hit.void], change):
+            picks[hit.node].append(Pick(hit.cuts, tuple(excepted.get(hit.node, ()))))
+        for node, found in picks.items():
+            match = ChangeMatch(i, len(self.taken), change.label, change.lr, tuple(found))
+            self.changes[node].append(match)
+        # After another error it is not known what trains here.
+        is_checked = picks and not (change.may_reach_nothing or self._errors.has_any)
+        if is_checked and not any(map(self._last_change_applies, picks)):
+            self._errors.add(
+                f"'{change}' reaches nothing that trains",
+                change.span,
+                f"It changes only what the rules before it train, and '{next(iter(picks))}' does "
+                "not train there. Move it down, or write 'train' in place of 'set'.",
+            )
 
-    def _hits(self, selector: Selector, trains: bool) -> list[Cursor]:
+    def _last_change_applies(self, node: Node) -> bool:
+        """Whether it takes anything that the rules so far train, under any path of a tie."""
+        leaf, change = self._view.leaf(node), self.changes[node][-1]
+        default = default_label(self._rules, leaf)
+        return any(
+            piece.changes
+            for path in self._view.paths_of(node)
+            for piece in pieces_of(
+                self._rules, leaf.shape, default, tuple(self.on.get(path, ())), (change,)
+            )
+        )
+
+    def _without(
+        self, excepted: dict[Node, list[Cuts]], hits: list[Cursor], line: Rule | Change
+    ) -> list[Cursor]:
+        """The hits that are not wholly excepted."""
+        left = [
+            hit
+            for hit in hits
+            if not any(set(cuts) <= set(hit.cuts) for cuts in excepted.get(hit.node, ()))
+        ]
+        if hits and not left and line.selection.selectors != EVERYTHING.selectors:
+            self.notes.append(f"'{line}' does nothing: its 'except' takes away all it selects.")
+        return left
+
+    def _leaves(self, selector: Selector) -> list[Cursor]:
         hits = self._errors.leaves(selector)
         self.notes += lint.shallow_star(self._errors.matcher, selector, len(hits))
         self.notes += lint.list_in_brackets(self._errors.matcher, selector) if hits else ()
+        return hits
+
+    def _hits(self, selector: Selector, trains: bool) -> list[Cursor]:
+        hits = self._leaves(selector)
         self.named.update(hit.node for hit in hits if hit.named)
         if not trains:
             leaves = ((hit, self._view.leaf(hit.node)) for hit in hits)
             return [hit for hit, leaf in leaves if leaf.is_ordinary or leaf.trains_if_named]
-        exact = named_exactly(self._errors.matcher, selector, hits, self._definitions)
+        exact = named_exactly(self._errors.matcher, selector, hits, self._rules.definitions)
         found = [hit for hit in hits if hit.node in exact or self._can_train(hit)]
         if hits and not found:
             problem = f"'{selector}' matches only leaves that cannot train"
@@ -161,7 +196,7 @@ class RuleMatches:
         name = Selector(naming_steps(node))
         return f"'{name}' {reason}. To train it all the same, name it exactly: 'train {name}'."
 
-    def _excepted(self, rule: Rule, hits: list[Cursor]) -> dict[Node, list[Cuts]]:
+    def _excepted(self, rule: Rule | Change, hits: list[Cursor]) -> dict[Node, list[Cuts]]:
         excepted: dict[Node, list[Cuts]] = defaultdict(list)
         selected = {hit.node for hit in hits}
         for selector in rule.selection.excepted:
@@ -177,9 +212,12 @@ class RuleMatches:
                 )
         return excepted
 
-    def _placed(self, hits: list[Cursor], rule: Rule) -> list[Cursor]:
+    def _reporting(
+        self, rule: Rule, find: Callable[[Matcher, list[Cursor]], list[T]], hits: list[Cursor]
+    ) -> list[T]:
+        """What `find` gives. If it fails, that is an error of the rule."""
         try:
-            return placed(self._errors.matcher, hits)
+            return find(self._errors.matcher, hits)
         except (NoMatch, Refusal) as failure:
             self._errors.report(rule.selection.selectors[0], failure)
             return []
@@ -198,4 +236,4 @@ def _power(factor: float, distance: int) -> float:
     try:
         return factor**distance
     except OverflowError:
-        raise SpecError(f"decay {factor} overflows at a distance of {distance} blocks") from None
+        raise SpecError(f"the factor {factor} overflows over {distance} blocks") from None

@@ -63,7 +63,16 @@ class Summary:
     def _cells(self) -> list[tuple[str, ...]]:
         rules = self._plan.rules.rules
         texts = {None: "(default)"} | {i: _shortened(str(rule)) for i, rule in enumerate(rules)}
-        rows = [(row, texts[row.rule] if row.rates else "") for row in parameter_rows(self._plan)]
+        changes = [_shortened(str(change)) for change in self._plan.rules.changes]
+        rows = [
+            (
+                row,
+                "; ".join([texts[row.rule], *(changes[i] for i in row.changes)])
+                if row.rates
+                else "",
+            )
+            for row in parameter_rows(self._plan)
+        ]
         rows += [(row, "") for row in other_rows(self._plan)]
         return [
             tuple(map(printable, (row.path, _group(row), row.kind, f"{row.size:,}", rule)))
@@ -128,7 +137,7 @@ def _group(row: Row) -> str:
     if row.rates - {1.0}:
         low, high = min(row.rates), max(row.rates)
         text += f" x{low:.3g}" if high == low else f" x{low:.3g}..{high:.3g}"
-    return f"{text} from {row.start}" if row.start else text
+    return f"{text} {row.stage}".rstrip()
 
 
 def _itemsize(leaf: Leaf) -> int:

@@ -11,8 +11,8 @@ from unifreeze.backends.layouts import Stored
 from unifreeze.errors import SpecError, warn
 from unifreeze.importers.spec import Spec
 from unifreeze.planning.declared import declared_outline
+from unifreeze.planning.pieces import Piece, Pieces, treatment
 from unifreeze.planning.plan import SpecLike, bind
-from unifreeze.planning.resolve import Piece, Pieces, treatment
 from unifreeze.porting.arrays import LayerArray, arrays
 from unifreeze.porting.heuristics import is_buffer
 from unifreeze.porting.match import FUSED_ADVICE, Pool, listed, pair
@@ -21,7 +21,7 @@ from unifreeze.porting.slices import moved, within
 from unifreeze.regions.intervals import Box
 from unifreeze.regions.region import Region
 from unifreeze.spec.rules import Rules
-from unifreeze.spec.syntax import FROZEN, TRAIN, Rule, Stacked, Statement
+from unifreeze.spec.syntax import FROZEN, TRAIN, Change, Definition, Rule, Stacked, Stage, Statement
 from unifreeze.spec_writer.writer import effect, same_effect, write_spec
 from unifreeze.view.outline import Outline
 from unifreeze.view.view import View
@@ -30,7 +30,7 @@ from unifreeze.weights.options import Declared
 from unifreeze.weights.rename import Renames
 from unifreeze.weights.select import choose_layouts
 
-Training = tuple[str, int, float]
+Training = tuple[str, Stage, float]
 
 # Each rule that is ported by itself costs as much as the whole spec.
 _MAX_KEPT_RULES = 12
@@ -156,13 +156,21 @@ class _Bridge(NamedTuple):
 
     def rule_by_rule(self, rules: Rules) -> Iterator[Rules]:
         """Drafts that keep the order of the rules, and the words of those that still hold."""
-        if len(rules.rules) > _MAX_KEPT_RULES:
+        own = [line for line in rules.statements if isinstance(line, Rule | Change)]
+        if len(own) > _MAX_KEPT_RULES:
             return
-        header = tuple(line for line in rules.statements if not isinstance(line, Rule))
+        header = tuple(line for line in rules.statements if isinstance(line, Definition | Stacked))
         # One rule alone may tell apart what the whole spec treats alike, and so be in doubt.
         with contextlib.suppress(SpecError):
-            lines = tuple(line for rule in rules.rules for line in self._rule(header, rule))
+            lines = tuple(ported for line in own for ported in self._line(header, line))
             yield from {Rules(lines): None, Rules(header + lines): None}
+
+    def _line(self, header: tuple[Statement, ...], line: Rule | Change) -> list[Rule | Change]:
+        if isinstance(line, Rule) and line.layerwise is None:
+            return [*self._rule(header, line)]
+        # Nothing but its selectors depends on the model's names.
+        plain = self._rule(header, Rule(line.selection, TRAIN))
+        return [replace(line, selection=rule.selection) for rule in plain]
 
     def _rule(self, header: tuple[Statement, ...], rule: Rule) -> list[Rule]:
         alone = Rules((*header, replace(rule, label=TRAIN)))

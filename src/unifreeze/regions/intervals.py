@@ -1,5 +1,7 @@
 """Positions along the axes of an array."""
 
+import bisect
+import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -67,6 +69,18 @@ def clip(runs: Intervals, start: int, stop: int) -> Intervals:
 def count_before(runs: Intervals, position: int) -> int:
     """How many of the positions in `runs` come before `position`."""
     return sum(min(b, position) - a for a, b in runs if a < position)
+
+
+def counted_within(runs: Intervals, outer: Intervals) -> Intervals:
+    """The same positions, numbered among those of `outer`, which holds them all."""
+    before = [0, *itertools.accumulate(stop - start for start, stop in outer)]
+
+    def counted(start: int, stop: int) -> tuple[int, int]:
+        i = bisect.bisect_right(outer, start, key=lambda run: run[0]) - 1
+        first = before[i] + start - outer[i][0]
+        return first, first + stop - start
+
+    return merged(itertools.starmap(counted, runs))
 
 
 def merged(pairs: Iterable[tuple[int, int]]) -> Intervals:

@@ -13,7 +13,7 @@ from jax import lax
 from jax.core import Tracer
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, auto_axes
 
-from unifreeze.regions.intervals import Box, Intervals, Layer, count_before, merged, positions
+from unifreeze.regions.intervals import Box, Intervals, Layer, counted_within, merged, positions
 from unifreeze.text import abridged
 
 # Up to here a few copies of contiguous memory beat one gather or scatter.
@@ -78,13 +78,7 @@ class Region:
 
     def within(self, outer: "Region") -> "Region":
         """The same elements in the joined array of `outer`, a single box that holds them."""
-        boxes = tuple(
-            tuple(
-                merged((count_before(kept, a), count_before(kept, b)) for a, b in runs)
-                for runs, kept in zip(box, outer.boxes[0], strict=True)
-            )
-            for box in self.boxes
-        )
+        boxes = tuple(tuple(map(counted_within, box, outer.boxes[0])) for box in self.boxes)
         return Region(outer.joined_shape, boxes)
 
     def joined_sharding(self, sharding: NamedSharding) -> NamedSharding:

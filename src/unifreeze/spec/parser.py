@@ -13,6 +13,7 @@ from unifreeze.spec.syntax import (
     EVERYTHING,
     FROZEN,
     TRAIN,
+    Change,
     Definition,
     Rule,
     Selection,
@@ -22,15 +23,16 @@ from unifreeze.spec.syntax import (
 
 MAX_BYTES = 2**20
 
-_VERB = re.compile(r"(?:freeze|train|stacked)(?![\w-])", re.IGNORECASE | re.ASCII)
+_VERB = re.compile(r"(?:freeze|train|stacked|set)(?![\w-])", re.IGNORECASE | re.ASCII)
 _EXCEPT = re.compile(r"except(?![\w-])", re.IGNORECASE | re.ASCII)
-_OPTION = re.compile(r"(?:as|lr|decay|from)(?![\w-])", re.IGNORECASE | re.ASCII)
+_OPTION = re.compile(r"(?:as|lr|decay|layerwise|from|until)(?![\w-])", re.IGNORECASE | re.ASCII)
 _AXIS = re.compile(r"axis(?![\w-])", re.IGNORECASE | re.ASCII)
 _GROUP = re.compile(r"[\w-]+")
 _NUMBER = re.compile(r"[-+]?(?:[0-9](?:_?[0-9])*+\.?[0-9]*+|\.[0-9]++)(?:[eE][-+]?[0-9]+)?")
-_FIELDS = {"as": "label", "lr": "lr", "decay": "decay", "from": "start"}
+_FIELDS = {"as": "label", "from": "start", "until": "stop"}
 _FORMS = (
-    "A rule is 'freeze SELECTORS' or 'train SELECTORS [as GROUP] [lr F] [decay F] [from STEP]'. "
+    "A rule is 'freeze SELECTORS', 'train SELECTORS [as GROUP] [lr F] [decay F | layerwise F] "
+    "[from STEP] [until STEP]' or 'set SELECTORS [as GROUP] [lr F]'. "
     "Commas separate selectors, and ';' or a new line separates rules."
 )
 
@@ -116,17 +118,53 @@ def _scanner(text: str) -> Scanner:
 def _statement(scanner: Scanner) -> Statement:
     if scanner.next == "@":
         return _definition(scanner)
+    start = scanner.at
     verb = (scanner.match(_VERB) or "").lower()
     if verb == "freeze":
         return Rule(_selection(scanner), FROZEN)
     if verb == "train":
-        return Rule(_selection(scanner), **{"label": TRAIN, **_options(scanner)})
+        return _train(scanner)
+    if verb == "set":
+        return _change(scanner, start)
     if verb == "stacked":
         selectors = parse_selectors(scanner)
         if not scanner.match(_AXIS):
             raise scanner.expected("'axis'", "A stack is declared as 'stacked blocks axis 0'.")
         return Stacked(selectors, _whole_number(scanner, least=-1))
     raise scanner.expected("'train' or 'freeze'", _FORMS)
+
+
+def _train(scanner: Scanner) -> Rule:
+    selection, start = _selection(scanner), scanner.at
+    rule = Rule(selection, **{"label": TRAIN, **_options(scanner)})
+    if rule.decay is not None and rule.layerwise is not None:
+        raise scanner.error(
+            "a rule cannot have both 'decay' and 'layerwise'",
+            start,
+            "'layerwise' counts depth in the whole model, and 'decay' from the last block that "
+            "the rule selects. Keep one.",
+        )
+    if rule.stop <= rule.start:
+        raise scanner.error(
+            f"this rule would never run: it starts at step {rule.start} and stops at {rule.stop}",
+            start,
+            "A rule runs from its 'from', and stops before its 'until'.",
+        )
+    return rule
+
+
+def _change(scanner: Scanner, start: int) -> Change:
+    may_reach_nothing = scanner.take("?")
+    selection, end = _selection(scanner), scanner.at
+    options = _options(scanner)
+    if not options or options.keys() - {"label", "lr"}:
+        raise scanner.error(
+            "'set' takes 'as GROUP', 'lr F' or both",
+            end,
+            "It changes the group or the rate of what trains. For more, write a 'train' rule.",
+        )
+    span = scanner.since(start)
+    return Change(selection, **options, may_reach_nothing=may_reach_nothing, span=span)
 
 
 def _dict(scanner: Scanner) -> tuple[Rule, ...]:
@@ -160,12 +198,12 @@ def _selection(scanner: Scanner) -> Selection:
 
 
 def _options(scanner: Scanner) -> dict[str, Any]:
-    readers = {"as": _group, "lr": _factor, "decay": _factor, "from": _whole_number}
+    readers = {"as": _group, "from": _whole_number, "until": _whole_number}
     options: dict[str, Any] = {}
     while word := (scanner.match(_OPTION) or "").lower():
-        if _FIELDS[word] in options:
+        if (field := _FIELDS.get(word, word)) in options:
             raise scanner.error(f"'{word}' is given twice", scanner.at - len(word))
-        options[_FIELDS[word]] = readers[word](scanner)
+        options[field] = readers.get(word, _factor)(scanner)
         scanner.skip()
     return options
 

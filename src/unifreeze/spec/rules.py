@@ -2,17 +2,34 @@
 
 import functools
 import json
+import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from unifreeze.errors import SpecError, SpecSyntaxError, warn
 from unifreeze.spec.parser import check_size, parse_entries, parse_text
-from unifreeze.spec.syntax import EVERYTHING, FROZEN, TRAIN, Definition, Rule, Selection, Statement
+from unifreeze.spec.syntax import (
+    EVERYTHING,
+    FROZEN,
+    TRAIN,
+    Change,
+    Definition,
+    Rule,
+    Selection,
+    Statement,
+)
 
 _parse_text = functools.lru_cache(maxsize=64)(parse_text)
+
+
+@runtime_checkable
+class DictLike(Protocol):
+    """A mapping, or a config object that acts as one, such as an `ml_collections.ConfigDict`."""
+
+    def items(self) -> Iterable[tuple[Any, Any]]: ...
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -25,10 +42,16 @@ class Rules:
 
     The first of them stands for what the dict does not mention.
     """
+    idle_groups: tuple[str, ...] = ()
+    """The groups that `at` has left out. They are no part of the spec's text or of its value."""
 
     @functools.cached_property
     def rules(self) -> tuple[Rule, ...]:
         return tuple(rule for rule in self.statements if isinstance(rule, Rule))
+
+    @functools.cached_property
+    def changes(self) -> tuple[Change, ...]:
+        return tuple(line for line in self.statements if isinstance(line, Change))
 
     @functools.cached_property
     def definitions(self) -> dict[str, Selection]:
@@ -41,24 +64,27 @@ class Rules:
 
     @property
     def groups(self) -> tuple[str, ...]:
-        labels = (self.default, *(rule.label for rule in self.rules))
-        return tuple(label for label in dict.fromkeys(labels) if label != FROZEN)
+        lines = (line for line in self.statements if isinstance(line, Rule | Change))
+        labels = dict.fromkeys([self.default, *(line.label for line in lines)])
+        return tuple(label for label in labels if label not in (FROZEN, None))
 
     def at(self, step: int) -> "Rules":
-        """These rules with what starts after `step` frozen, and no `from` left."""
-        reached = int(step)
-
-        def in_force(statement: Statement) -> Statement:
-            if not isinstance(statement, Rule):
-                return statement
-            if statement.start <= reached:
-                return replace(statement, start=0)
-            return Rule(statement.selection, FROZEN)
-
-        staged = Rules(tuple(map(in_force, self.statements)), self.entries)
-        if staged.default == self.default:
-            return staged
-        return Rules((Rule(EVERYTHING, FROZEN), *staged.statements))
+        """These rules with what does not run at `step` frozen, and no `from` or `until` left."""
+        reached, has_frozen = int(step), False
+        statements: list[Statement] = []
+        for line in self.statements:
+            if isinstance(line, Rule) and line.stage.runs_at(reached):
+                line = replace(line, start=0, stop=math.inf)
+            elif isinstance(line, Rule):
+                line, has_frozen = Rule(line.selection, FROZEN), True
+            elif isinstance(line, Change) and has_frozen:
+                line = replace(line, may_reach_nothing=True)
+            statements.append(line)
+        staged = Rules(tuple(statements), self.entries)
+        if staged.default != self.default:
+            staged = Rules((Rule(EVERYTHING, FROZEN), *statements))
+        idle = (group for group in (*self.groups, *self.idle_groups) if group not in staged.groups)
+        return replace(staged, idle_groups=tuple(idle))
 
     def lines(self) -> list[str]:
         """The text of each statement. The entries of a dict make one line, a JSON object."""
@@ -88,23 +114,28 @@ class Rules:
         # Release 0.1 pickled a flag, `unordered`, for a spec that was a dict.
         if state.get("unordered"):
             state = vars(parse({str(rule.selection): rule.label for rule in state["statements"]}))
-        vars(self).update(statements=state["statements"], entries=state.get("entries", 0))
+        vars(self).update(
+            statements=state["statements"],
+            entries=state.get("entries", 0),
+            idle_groups=state.get("idle_groups", ()),
+        )
 
 
 def parse(spec: Any) -> Rules:
-    """Read a spec from text, a list of texts, or a dict of `{selector: label}`."""
+    """Read a spec from text, a list of texts and specs, or a dict of `{selector: label}`."""
     if isinstance(spec, Rules):
         return spec
     if isinstance(spec, str):
         return Rules(*_parse_text(spec))
-    if isinstance(spec, Mapping):
+    if isinstance(spec, DictLike):
         entries = parse_entries(list(spec.items()))
         return Rules(entries, len(entries))
-    if isinstance(spec, Sequence) and all(isinstance(line, str) for line in spec):
-        return parse("\n".join(spec))
+    if isinstance(spec, Sequence) and all(isinstance(part, str | Rules) for part in spec):
+        idle = (group for part in spec if isinstance(part, Rules) for group in part.idle_groups)
+        return replace(parse("\n".join(map(str, spec))), idle_groups=tuple(idle))
     hint = " Read a file with Spec.load(path)." if isinstance(spec, os.PathLike) else ""
     raise SpecError(
-        "a spec is a string, a list of strings, a dict of {selector: label}, a Spec or a "
+        "a spec is a string, a list of strings or Specs, a dict of {selector: label}, a Spec or a "
         f"plan, not {repr(spec)[:80]}.{hint}"
     )
 

@@ -11,7 +11,9 @@ from unifreeze.spec.syntax import (
     Choice,
     Deep,
     Index,
+    Item,
     Name,
+    Positions,
     Regex,
     Role,
     Selector,
@@ -178,9 +180,11 @@ def _index(scanner: Scanner) -> Index:
     return Index(tuple(items), span=scanner.since(start))
 
 
-def _item(scanner: Scanner) -> Bound | Slice:
+def _item(scanner: Scanner) -> Item:
     start = scanner.at
     first = _bound(scanner)
+    if first is None and scanner.take("["):
+        return _positions(scanner)
     if not scanner.take(":"):
         if first is None:
             raise scanner.expected("a number or a slice")
@@ -190,6 +194,26 @@ def _item(scanner: Scanner) -> Bound | Slice:
     if step is not None and step.count == 0:
         raise scanner.error("a slice's step cannot be 0", start)
     return Slice(first, stop, 1 if step is None else int(str(step)))
+
+
+def _positions(scanner: Scanner) -> Positions:
+    """The rest of a list, as Python prints one. It may be empty, and may go over several lines."""
+    bounds = []
+    scanner.skip(lines=True)
+    while (bound := _bound(scanner)) is not None:
+        bounds.append(bound)
+        scanner.skip(lines=True)
+        if not scanner.take(","):
+            break
+        scanner.skip(lines=True)
+    if not scanner.take("]"):
+        raise scanner.expected(
+            "the rest of a list of positions",
+            "A list has whole numbers with commas between them, as in weight[[2, 9, 17]]. To "
+            "write an array of ids into a spec, use ids.tolist().",
+        )
+    scanner.skip()
+    return Positions(tuple(bounds))
 
 
 def _bound(scanner: Scanner) -> Bound | None:

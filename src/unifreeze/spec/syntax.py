@@ -1,14 +1,16 @@
 """What a spec is made of. Every value prints as the text that parses back to it."""
 
 import json
+import math
 import re
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 FROZEN = "frozen"
 TRAIN = "train"
 
 WORD = re.compile(r"[\w*-]+")
+_LONG_LIST = re.compile(r"(\[(?:-?[0-9]+, ){4})(?:-?[0-9]+, ){4,}+(-?[0-9]+\])")
 
 
 class Span(NamedTuple):
@@ -120,10 +122,28 @@ class Slice(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Positions:
+    """A list in brackets. It is a set, so it is kept in one order and without repeats."""
+
+    bounds: tuple[Bound, ...]
+
+    def __post_init__(self) -> None:
+        ordered = sorted(set(self.bounds), key=lambda bound: (bound.from_end, int(str(bound))))
+        object.__setattr__(self, "bounds", tuple(ordered))
+
+    def __str__(self) -> str:
+        return f"[{', '.join(map(str, self.bounds))}]"
+
+
+Item = Bound | Slice | Positions
+"""What brackets take of one axis."""
+
+
+@dataclass(frozen=True)
 class Index(_Placed):
     """Brackets. Those that a program makes, which have no span, never look like a list."""
 
-    items: tuple[Bound | Slice, ...]
+    items: tuple[Item, ...]
 
     def __post_init__(self) -> None:
         if self.span is None and self.looks_like_a_list:
@@ -163,13 +183,43 @@ class Selection:
 EVERYTHING = Selection((Selector((Deep(),)),))
 
 
+class Stage(NamedTuple):
+    """The steps in which a rule runs: from `start`, and before `stop`."""
+
+    start: int = 0
+    stop: float = math.inf
+
+    @property
+    def ends(self) -> bool:
+        return self.stop != math.inf
+
+    def runs_at(self, step: Any) -> Any:
+        """Whether it runs at `step`, which may be a traced array."""
+        return (step >= self.start) & (step < self.stop) if self.ends else step >= self.start
+
+    def __str__(self) -> str:
+        words = [f"from {self.start}"] if self.start else []
+        return " ".join([*words, f"until {self.stop}"] if self.ends else words)
+
+
+ALWAYS = Stage()
+
+
 @dataclass(frozen=True)
 class Rule:
+    """A `train` or `freeze` line. Users pickle it, so a new field needs a default."""
+
     selection: Selection
     label: str
     lr: float = 1.0
     decay: float | None = None
     start: int = 0
+    stop: float = math.inf
+    layerwise: float | None = None
+
+    @property
+    def stage(self) -> Stage:
+        return Stage(self.start, self.stop)
 
     def __str__(self) -> str:
         words = ["freeze" if self.label == FROZEN else "train", str(self.selection)]
@@ -179,8 +229,29 @@ class Rule:
             words += ["lr", repr(self.lr)]
         if self.decay is not None:
             words += ["decay", repr(self.decay)]
-        if self.start:
-            words += ["from", str(self.start)]
+        if self.layerwise is not None:
+            words += ["layerwise", repr(self.layerwise)]
+        if self.stage != ALWAYS:
+            words.append(str(self.stage))
+        return " ".join(words)
+
+
+@dataclass(frozen=True)
+class Change(_Placed):
+    """`set SELECTORS [as GROUP] [lr F]`. What is `None` stays as it is."""
+
+    selection: Selection
+    label: str | None = None
+    lr: float | None = None
+    may_reach_nothing: bool = False
+    """Whether it is written `set?`, and so is no error if all that it selects is frozen."""
+
+    def __str__(self) -> str:
+        words = ["set?" if self.may_reach_nothing else "set", str(self.selection)]
+        if self.label is not None:
+            words += ["as", str(Name.literal(self.label))]
+        if self.lr is not None:
+            words += ["lr", repr(self.lr)]
         return " ".join(words)
 
 
@@ -206,11 +277,16 @@ class Stacked:
         return f"stacked {Selection(self.selectors)} axis {self.axis}"
 
 
-Statement = Rule | Definition | Stacked
+Statement = Rule | Change | Definition | Stacked
 
 
-def _as_slice(item: Bound | Slice) -> Slice:
-    if isinstance(item, Slice):
+def brief(part: object) -> str:
+    """The text of a part of a spec for a message, with long lists of positions cut short."""
+    return _LONG_LIST.sub(r"\1..., \2", str(part))
+
+
+def _as_slice(item: Item) -> Item:
+    if not isinstance(item, Bound):
         return item
     if not item.from_end:
         return Slice(item, Bound(item.count + 1))

@@ -10,12 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from unifreeze.errors import SpecError
-from unifreeze.planning.resolve import Piece, Pieces, resolve, treatment
+from unifreeze.planning.pieces import Piece, Pieces, treatment
+from unifreeze.planning.resolve import resolve
 from unifreeze.planning.rule_matches import RuleMatches
 from unifreeze.regions.intervals import Intervals, contains, positions
 from unifreeze.regions.region import Region
 from unifreeze.spec.rules import Rules
 from unifreeze.spec.syntax import (
+    ALWAYS,
     EVERYTHING,
     FROZEN,
     TRAIN,
@@ -23,10 +25,12 @@ from unifreeze.spec.syntax import (
     Choice,
     Deep,
     Index,
+    Item,
     Name,
+    Positions,
     Rule,
     Selection,
-    Slice,
+    Stage,
 )
 from unifreeze.spec_writer.selectors import SelectorFinder, braced, brackets, span, split
 from unifreeze.spec_writer.subtrees import BlockRun, Steps, Subtree, Subtrees
@@ -37,6 +41,8 @@ from unifreeze.view.view import View
 # Each try at `@blocks` or `except` goes over the whole model, so only this many rules get one.
 _POLISHED_RULES = 8
 _MAX_LAYERS = 1024
+# A run of more positions than this is written as a slice, and not into a list.
+_LONGEST_LISTED = 4
 _NOTHING = Selection(EVERYTHING.selectors, excepted=EVERYTHING.selectors)
 
 
@@ -44,7 +50,7 @@ class RuleOptions(NamedTuple):
     """What a rule says after its selectors."""
 
     label: str
-    start: int = 0
+    stage: Stage = ALWAYS
     rate: float = 1.0
     decay: float | None = None
     run: int | None = None
@@ -52,7 +58,7 @@ class RuleOptions(NamedTuple):
 
     def rule(self, selectors: Sequence[Steps], excepted: Sequence[Steps] = ()) -> Rule:
         selection = Selection(braced(selectors), braced(excepted))
-        return Rule(selection, self.label, self.rate, self.decay, self.start)
+        return Rule(selection, self.label, self.rate, self.decay, *self.stage)
 
 
 _FROZEN = RuleOptions(FROZEN)
@@ -135,7 +141,7 @@ def _with_default(rules: list[Rule], base: RuleOptions) -> list[Rule]:
     implied = Rules(tuple(rules)).default
     if rules and base == RuleOptions(implied):
         return rules
-    return [Rule(EVERYTHING, base.label, base.rate, None, base.start), *rules]
+    return [Rule(EVERYTHING, base.label, base.rate, None, *base.stage), *rules]
 
 
 class _Writer:
@@ -222,7 +228,7 @@ class _Writer:
         if len({options.rate for options in treatments}) < 3:
             return treatments
         for number, run in enumerate(self._subtrees.runs):
-            for (label, start), rates in _rates_by_block(run, self._treatments).items():
+            for (label, stage), rates in _rates_by_block(run, self._treatments).items():
                 *earlier, last = sorted(rates)
                 if len(earlier) < 2:
                     continue
@@ -233,8 +239,8 @@ class _Writer:
                 if decay == 1 or len(fits) < 3:
                     continue
                 for atom, i in run.position.items():
-                    if i in fits and treatments[atom] == RuleOptions(label, start, rates[i]):
-                        treatments[atom] = RuleOptions(label, start, rates[last], decay, number)
+                    if i in fits and treatments[atom] == RuleOptions(label, stage, rates[i]):
+                        treatments[atom] = RuleOptions(label, stage, rates[last], decay, number)
         return treatments
 
 
@@ -247,12 +253,12 @@ def _decayed(rate: float, decay: float, distance: int) -> float:
 
 def _rates_by_block(
     run: BlockRun, treatments: list[RuleOptions]
-) -> dict[tuple[str, int], dict[int, float]]:
+) -> dict[tuple[str, Stage], dict[int, float]]:
     """For each group and stage, the usual rate in each block."""
     counts = Counter((i, treatments[atom]) for atom, i in run.position.items())
-    rates: dict[tuple[str, int], dict[int, float]] = defaultdict(dict)
+    rates: dict[tuple[str, Stage], dict[int, float]] = defaultdict(dict)
     for (i, options), _ in counts.most_common():
-        rates[options.label, options.start].setdefault(i, options.rate)
+        rates[options.label, options.stage].setdefault(i, options.rate)
     return rates
 
 
@@ -284,10 +290,17 @@ def _slices(region: Region, layer: int | None = None) -> Iterator[Index]:
         yield from map(Index, itertools.product(*itertools.starmap(_items, axes)))
 
 
-def _items(runs: Intervals, count: int) -> list[Bound | Slice]:
+def _items(runs: Intervals, count: int) -> Sequence[Item]:
+    """Slices and at most one list, which together take `runs`."""
     if all(stop - start == 1 for start, stop in runs):
-        return brackets(positions(runs).tolist(), range(count))
-    return [span(start, stop, range(count)) for start, stop in runs]
+        items = brackets(positions(runs).tolist(), range(count))
+        if len(items) == 1:
+            return items
+    short = tuple((start, stop) for start, stop in runs if stop - start <= _LONGEST_LISTED)
+    if len(short) < 2:
+        return [span(start, stop, range(count)) for start, stop in runs]
+    slices = [span(a, b, range(count)) for a, b in runs if b - a > _LONGEST_LISTED]
+    return [Positions(tuple(map(Bound, positions(short).tolist()))), *slices]
 
 
 def _after(node: Node, index: Index) -> Steps:

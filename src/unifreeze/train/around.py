@@ -16,7 +16,7 @@ class AroundState(NamedTuple):
 
 
 def hiding_waiting_stages(wrapped: Optimizer, division: Division) -> Optimizer:
-    """`wrapped`, which neither sees the gradients of a stage that has not begun nor moves it."""
+    """`wrapped`, which neither sees the gradients of a stage that is not running nor moves it."""
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         groups = state_of_groups(state)

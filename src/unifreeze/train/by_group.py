@@ -10,6 +10,7 @@ import optax
 
 from unifreeze.errors import SpecError
 from unifreeze.planning.plan import Plan
+from unifreeze.spec.syntax import ALWAYS
 from unifreeze.train import own_copies
 from unifreeze.train.extra_arguments import restated
 from unifreeze.train.groups import GroupStage, is_slice_mark, slice_marks
@@ -34,11 +35,11 @@ class ByGroup:
         self, plan: Plan, inner: Mapping[GroupStage, Optimizer], before: Optimizer | None
     ) -> None:
         self._plan, self._inner, self._before = plan, inner, before
-        self.is_staged = before is not None or any(stage.start for stage in inner)
+        self.is_staged = before is not None or any(part.stage != ALWAYS for part in inner)
         self._marks = slice_marks(plan)
         # Labelling whole trees, and not leaves, keeps the cost linear in the number of leaves.
         self._multi: Any = optax.multi_transform(
-            {str(i): on_own_tree(str(i), transform, i.start) for i, transform in inner.items()},
+            {str(i): on_own_tree(str(i), transform, i.stage) for i, transform in inner.items()},
             {str(stage): str(stage) for stage in inner},
         )
 

@@ -60,7 +60,7 @@ def carry_state(
     """`new_state`, in which whatever trained before has its old moments.
 
     Use it, outside `jit`, when you change the spec in the middle of a run. If you know the changes
-    beforehand, `from` rules are simpler.
+    beforehand, `from` and `until` are simpler.
 
     Examples:
         >>> import jax.numpy as jnp, optax, unifreeze
@@ -79,7 +79,7 @@ def carry_state(
             the trainable half of either will do.
         old_spec: The spec of the old optimizer, or `None` for a plain optax one.
         new_spec: The same for the new optimizer.
-        step: Where the run is, for the `from` rules of `new_spec`. Needed if `old_state` does not
+        step: Where the run is, for the stages of `new_spec`. Needed if `old_state` does not
             count steps, as it does with stages or `before`.
         count: The step count, such as Adam's, for an optimizer whose parameters have trained for
             different numbers of steps. No value is right for all of them, so without this that is
@@ -127,8 +127,8 @@ class _Carrier:
         self._notes: list[str] = []
         taken = 0 if old.step is None else int(old.step.value)
         # A stage that has not run has nothing to pass on, unless something was carried into it.
-        ran = (r for r in old.all if r.scope.start < max(taken, 1) or not _is_zero(r))
-        self._sources = sorted(ran, key=lambda record: record.scope.start)
+        ran = (r for r in old.all if r.scope.stage.start < max(taken, 1) or not _is_zero(r))
+        self._sources = sorted(ran, key=lambda record: record.scope.stage.start)
 
     def set_step(self, step: int | None) -> None:
         if self._new.step is None:
@@ -137,8 +137,8 @@ class _Carrier:
             step = int(self._old.step.value)
         if step is None and self._new.has_stages:
             raise SpecError(
-                "new_spec has 'from' rules, and old_state does not say how many steps it has "
-                "taken. Pass step=, the number of calls to update so far."
+                "new_spec has 'from' or 'until' rules, and old_state does not say how many steps "
+                "it has taken. Pass step=, the number of calls to update so far."
             )
         if step is None:
             self._notes.append("The old state counts no steps, so the new one counts from 0.")

@@ -12,11 +12,11 @@ import numpy as np
 import optax
 
 from unifreeze.backends.flat import FlatModel
+from unifreeze.planning.pieces import Piece
 from unifreeze.planning.plan import Plan
-from unifreeze.planning.resolve import Piece
 from unifreeze.regions.grid import Grid, union
 from unifreeze.regions.region import Region
-from unifreeze.spec.syntax import FROZEN
+from unifreeze.spec.syntax import ALWAYS, FROZEN, Stage
 
 _MASKED = optax.MaskedNode()
 
@@ -25,10 +25,11 @@ class GroupStage(NamedTuple):
     """A group at one stage. Each has an optimizer state of its own."""
 
     group: str
-    start: int
+    stage: Stage
 
     def __str__(self) -> str:
-        return f"{self.group} from {self.start}" if self.start else self.group
+        """Its key in the optimizer's state, which is in users' checkpoints."""
+        return self.group if self.stage == ALWAYS else f"{self.group} {self.stage}"
 
 
 class OwnedRegion(NamedTuple):
@@ -55,7 +56,7 @@ def group_stages(plan: Plan) -> dict[GroupStage, dict[int, OwnedRegion]]:
     for i, pieces in enumerate(plan.pieces):
         for piece in pieces:
             if piece.label != FROZEN:
-                leaves = owned.setdefault(GroupStage(piece.label, piece.start), {})
+                leaves = owned.setdefault(GroupStage(piece.label, piece.stage), {})
                 leaves.setdefault(i, []).append(piece)
     return {
         stage: {

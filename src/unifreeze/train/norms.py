@@ -16,6 +16,7 @@ from unifreeze.errors import SpecError, warn
 from unifreeze.planning.arguments import model_and_others, refuse_function_of_halves
 from unifreeze.planning.plan import Plan, SpecLike, bind, parsed
 from unifreeze.regions.grid import as_mask
+from unifreeze.spec.syntax import ALWAYS
 from unifreeze.view.leaf import LeafType
 from unifreeze.view.paths import Path, dotted, split_keys
 
@@ -122,10 +123,10 @@ class _Layers:
         if around == path:
             self._decided.update(leaves)
         for i in leaves:
-            if start := max(piece.start for piece in self._plan.pieces[i]):
+            if stages := [piece.stage for piece in self._plan.pieces[i] if piece.stage != ALWAYS]:
                 raise SpecError(
-                    f"'{self._plan.view.path(i)}' trains from step {start}, and hold_norms does "
-                    "not know the step. Pass it spec.at(step), as a static argument under jit."
+                    f"'{self._plan.view.path(i)}' trains {stages[0]}, and hold_norms does not "
+                    "know the step. Pass it spec.at(step), as a static argument under jit."
                 )
         regions = [region for i in leaves if (region := self._plan.trained[i]) is not None]
         if not regions or any(region.whole for region in regions):

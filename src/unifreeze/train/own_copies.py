@@ -33,7 +33,7 @@ def warn_of_rates(flat: FlatModel, plan: Plan, transforms: Mapping[str, Any]) ->
             warned.add(stage.group)
             i, rate = next(iter(rates.items()))
             warn(
-                f"'{plan.view.path(i)}' has the rate {rate:g}, from 'lr' or 'decay', but the "
+                f"'{plan.view.path(i)}' has the rate {rate:g}, from the spec, but the "
                 f"optimizer for {stage.group!r} keeps its own copy of the parameters, as a "
                 "schedule-free one does. The factor scales the updates and not that copy, so it "
                 "does not act as a learning rate, and training may stall. Remove it, and give "

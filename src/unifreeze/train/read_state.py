@@ -15,6 +15,7 @@ from unifreeze.backends.registry import ActiveBackends
 from unifreeze.errors import SpecError
 from unifreeze.planning.plan import Plan
 from unifreeze.regions.region import Region
+from unifreeze.spec.syntax import ALWAYS, Stage
 from unifreeze.train.around import AroundState
 from unifreeze.train.by_group import StagedState
 from unifreeze.train.groups import group_stages, is_slice_mark, slice_marks
@@ -40,7 +41,7 @@ class Scope(NamedTuple):
 
     name: str
     regions: Regions
-    start: int = 0
+    stage: Stage = ALWAYS
 
 
 @dataclass
@@ -73,11 +74,11 @@ class StateReader:
         if not is_plain:
             self.trained = {i: r for i, r in enumerate(plan.trained) if r is not None}
             self._unseen = {
-                str(key): Scope(str(key), {i: p.region for i, p in parts.items()}, key.start)
+                str(key): Scope(str(key), {i: p.region for i, p in parts.items()}, key.stage)
                 for key, parts in group_stages(plan).items()
             }
         self.step: Cell | None = None
-        self.has_stages = any(scope.start for scope in (self._unseen or {}).values())
+        self.has_stages = any(scope.stage != ALWAYS for scope in (self._unseen or {}).values())
         self.all = [StateTuple((UNNAMED, 0), Scope("", whole))]
         self.rebuild = self._read(state, self.all[0], (), Counter())
         if self._unseen is not None:

@@ -8,9 +8,10 @@ import optax
 from jax.core import Tracer
 
 from unifreeze.errors import SpecError
+from unifreeze.spec.syntax import ALWAYS, Stage
 
 
-def on_own_tree(name: str, inner: optax.GradientTransformationExtraArgs, start: int) -> Any:
+def on_own_tree(name: str, inner: optax.GradientTransformationExtraArgs, stage: Stage) -> Any:
     """`inner` for `optax.multi_transform` over `{instance name: that instance's tree}`.
 
     Its `update` takes the user's extra arguments for each instance as `extras`, and the `step`.
@@ -42,16 +43,18 @@ def on_own_tree(name: str, inner: optax.GradientTransformationExtraArgs, start: 
                 check(state, grads)
             return result
 
-        own, state = run(state) if start == 0 else _when(step >= start, run, state, grads)
+        own, state = (
+            run(state) if stage == ALWAYS else _when(stage.runs_at(step), run, state, grads)
+        )
         return {**updates, name: own}, state
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _when(started: Any, run: Any, state: Any, grads: Any) -> tuple[Any, Any]:
-    """`run(state)` once `started`. Until then the state stays fresh and the updates are zero."""
-    if not isinstance(started, Tracer):
-        return run(state) if started else (jax.tree.map(jnp.zeros_like, grads), state)
+def _when(running: Any, run: Any, state: Any, grads: Any) -> tuple[Any, Any]:
+    """`run(state)` while `running`. Otherwise the state stays as it is and the updates are zero."""
+    if not isinstance(running, Tracer):
+        return run(state) if running else (jax.tree.map(jnp.zeros_like, grads), state)
 
     def wait(state: Any) -> tuple[Any, Any]:
         # Both branches must give the same types, shardings included, and a first update may
@@ -60,7 +63,7 @@ def _when(started: Any, run: Any, state: Any, grads: Any) -> tuple[Any, Any]:
         kept = map(_typed_like, jax.tree.leaves(state), jax.tree.leaves(after))
         return jax.tree.map(jnp.zeros_like, updates), jax.tree.structure(after).unflatten(kept)
 
-    return jax.lax.cond(started, run, wait, state)
+    return jax.lax.cond(running, run, wait, state)
 
 
 def _typed_like(old: Any, new: Any) -> Any:

@@ -4,6 +4,7 @@ A *trained tree* is the model's `Skeleton` with the trained part of each array, 
 same whether it comes from the whole model or from its trainable half.
 """
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +16,7 @@ from unifreeze.errors import SpecError
 from unifreeze.planning.plan import Plan, fitted, is_trainable_half
 from unifreeze.planning.shards import inside_shard_map
 from unifreeze.regions.region import Region
+from unifreeze.spec.syntax import ALWAYS
 from unifreeze.train.groups import GroupStage, Skeleton, group_stages
 from unifreeze.train.updates import update_in
 from unifreeze.view.leaf import Leaf
@@ -57,11 +59,11 @@ class Division:
         return self.skeleton.tree(values)
 
     def running(self, tree: Any, step: Any) -> Any:
-        """`tree` with zeros for the stages that start after `step`."""
-        for stage in (stage for stage in self._parts if stage.start):
-            part = self.part(stage, tree)
-            gated = jax.tree.map(lambda x, start=stage.start: jnp.where(step >= start, x, 0), part)
-            tree = self.with_part(stage, tree, gated)
+        """`tree` with zeros for the stages that do not run at `step`."""
+        for owner in (owner for owner in self._parts if owner.stage != ALWAYS):
+            gate = functools.partial(jnp.where, owner.stage.runs_at(step))
+            gated = jax.tree.map(lambda x, gate=gate: gate(x, 0), self.part(owner, tree))
+            tree = self.with_part(owner, tree, gated)
         return tree
 
     def updates(self, moves: Mapping[str, Any], like: Any) -> Any:

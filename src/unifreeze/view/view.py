@@ -71,6 +71,11 @@ class View:
         assert node.leaf is not None
         return self.leaves[node.leaf]
 
+    def paths_of(self, node: Node) -> list[Node]:
+        """The nodes of the leaf at `node`. A tied parameter has several."""
+        leaf = self.leaf(node)
+        return list(filter(None, map(self.find, (leaf.address, *leaf.aliases))))
+
     def parameters(self, node: Node) -> list[Node]:
         """The leaves at or under `node` that can train."""
         return [found for found in node.leaves() if self.leaf(found).can_train]

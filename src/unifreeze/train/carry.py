@@ -99,8 +99,12 @@ def carry_state(
         if callable(leaf) or hasattr(leaf, "update"):
             raise SpecError("carry_state takes states, and not optimizers: pass tx.init(params)")
     old_plan, new_plan = _plans(params, old_spec, new_spec, backend)
-    old = StateReader(old_state, params, old_plan, old_spec is None, "old")
-    new = StateReader(new_state, params, new_plan, new_spec is None, "new")
+    old = StateReader(
+        old_state, params, old_plan, ("old_state", "old_spec"), is_plain=old_spec is None
+    )
+    new = StateReader(
+        new_state, params, new_plan, ("new_state", "new_spec"), is_plain=new_spec is None
+    )
     carrier = _Carrier(old, new, count)
     carrier.set_step(step)
     for record in new.all:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import optax
@@ -11,7 +11,8 @@ from unifreeze.backends.mutable import refuse_refs
 from unifreeze.errors import SpecError, warn
 from unifreeze.planning.groups import check_groups
 from unifreeze.planning.halves import refuse_frozen_half
-from unifreeze.planning.plan import Plan, SpecLike, bind_whole_or_half
+from unifreeze.planning.plan import Plan, SpecLike, bind_whole_or_half, parsed
+from unifreeze.spec.rules import DictLike, Rules
 from unifreeze.spec.syntax import TRAIN
 from unifreeze.train import own_copies
 from unifreeze.train.around import AroundState, hiding_waiting_stages, state_of_groups
@@ -29,6 +30,7 @@ from unifreeze.train.master import (
     with_master,
 )
 from unifreeze.train.trained_trees import Division, GivenTree
+from unifreeze.train.unbound import Unbound
 
 Transform = optax.GradientTransformation | optax.MultiSteps
 
@@ -36,7 +38,7 @@ Transform = optax.GradientTransformation | optax.MultiSteps
 def optimizer(
     params: Any,
     spec: SpecLike,
-    transforms: Transform | Mapping[str, Transform],
+    transforms: Transform | DictLike,
     *,
     before: Transform | None = None,
     backend: str | None = None,
@@ -60,7 +62,8 @@ def optimizer(
         [0. 0. 0. 0.] [-0.5 -0.5]
 
     Args:
-        params: The whole model, in any framework. Only its shapes are read.
+        params: The whole model, in any framework. Only its shapes are read. With `None`, the spec
+            is matched against the whole tree that `init` or `update` is given.
         spec: What trains.
         transforms: An optimizer for each group. A bare one means `{"train": it}`.
         before: Runs first, on the trainable gradients of all groups together. The place for
@@ -77,30 +80,58 @@ def optimizer(
         An ordinary optax optimizer. It takes whole trees, whose updates are zero where they are
         frozen, or trainable halves.
     """
-    refuse_frozen_half(params, "the model, or jax.eval_shape(unifreeze.combine, trainable, frozen)")
-    flat, plan = bind_whole_or_half(params, spec, backend)
-    refuse_refs(flat)
-    boxed = any(leaf.info.axis_names for leaf in flat.view.leaves)
-
-    # Read once, so that the state has one structure wherever `init` is called.
-    mesh = jax.sharding.get_abstract_mesh()
-
-    def adapted(transform: Any) -> Optimizer:
-        return tolerating_boxes(_plain(transform), mesh.shape) if boxed else _plain(transform)
-
-    given = transforms if isinstance(transforms, Mapping) else {TRAIN: transforms}
-    check_groups(given, plan, "optimizer")
-    given = {name: checked(tx, f"the optimizer for {name!r}") for name, tx in given.items()}
-    inner = {stage: adapted(given[stage.group]) for stage in group_stages(plan)}
-    if not inner:
-        warn(f"nothing trains under the spec {str(plan.rules)!r}")
-    own_copies.warn_of_rates(flat, plan, given)
-    groups = ByGroup(plan, inner, None if before is None else adapted(checked(before, "before")))
+    given = dict(transforms.items()) if isinstance(transforms, DictLike) else {TRAIN: transforms}
     if around is not None:
         _wrapped(around, optax.identity())  # A mistake in it is raised now, and not in a step.
-    master = master_dtype(master, plan)
-    built = _Optimizer(plan, Skeleton(flat, plan), groups, adapted, around, master, compact)
-    return Optimizer(built.init, built.update)
+    recipe = _Recipe(
+        parsed(spec),
+        {name: checked(tx, f"the optimizer for {name!r}") for name, tx in given.items()},
+        None if before is None else checked(before, "before"),
+        backend,
+        around,
+        master,
+        compact,
+    )
+    if params is not None:
+        return recipe.build(params)[1]
+    check_groups(given, recipe.spec, "optimizer")
+    unbound = Unbound(recipe.build, has_plan=isinstance(spec, Plan))
+    return Optimizer(unbound.init, unbound.update)
+
+
+class _Recipe(NamedTuple):
+    """The arguments of `optimizer`, all but the model."""
+
+    spec: Rules | Plan
+    transforms: Mapping[str, Transform]
+    before: Transform | None
+    backend: str | None
+    around: Any
+    master: Any
+    compact: bool
+
+    def build(self, params: Any) -> tuple[Plan, Optimizer]:
+        wanted = "the model, or jax.eval_shape(unifreeze.combine, trainable, frozen)"
+        refuse_frozen_half(params, wanted)
+        flat, plan = bind_whole_or_half(params, self.spec, self.backend)
+        refuse_refs(flat)
+        boxed = any(leaf.info.axis_names for leaf in flat.view.leaves)
+
+        # Read once, so that the state has one structure wherever `init` is called.
+        mesh = jax.sharding.get_abstract_mesh()
+
+        def adapted(transform: Any) -> Optimizer:
+            return tolerating_boxes(_plain(transform), mesh.shape) if boxed else _plain(transform)
+
+        check_groups(self.transforms, plan, "optimizer")
+        inner = {stage: adapted(self.transforms[stage.group]) for stage in group_stages(plan)}
+        if not inner:
+            warn(f"nothing trains under the spec {str(plan.rules)!r}")
+        own_copies.warn_of_rates(flat, plan, self.transforms)
+        groups = ByGroup(plan, inner, None if self.before is None else adapted(self.before))
+        skeleton, master = Skeleton(flat, plan), master_dtype(self.master, plan)
+        built = _Optimizer(plan, skeleton, groups, adapted, self.around, master, self.compact)
+        return plan, Optimizer(built.init, built.update)
 
 
 def checked(value: Any, what: str) -> Transform:

@@ -42,6 +42,8 @@ class Scope(NamedTuple):
     name: str
     regions: Regions
     stage: Stage = ALWAYS
+    group: str | None = None
+    """The spec's group, unless the record serves all of them."""
 
 
 @dataclass
@@ -61,10 +63,15 @@ class StateTuple:
 
 
 class StateReader:
-    """`state`, of unifreeze's optimizer for `plan` or of a plain one. `side` is "old" or "new"."""
+    """`state`, of unifreeze's optimizer for `plan` or of a plain one.
 
-    def __init__(self, state: Any, params: Any, plan: Plan, is_plain: bool, side: str) -> None:
-        self.view, self._side, self._active = plan.view, side, ActiveBackends()
+    `names` are what messages call the state and the spec.
+    """
+
+    def __init__(
+        self, state: Any, params: Any, plan: Plan, names: tuple[str, str], *, is_plain: bool = False
+    ) -> None:
+        self.view, self._names, self._active = plan.view, names, ActiveBackends()
         self._model_types: set[type] = {optax.MaskedNode}
         jax.tree.leaves(params, is_leaf=lambda node: bool(self._model_types.add(type(node))))
         whole = {i: Region.all(leaf.shape) for i, leaf in enumerate(plan.view.leaves)}
@@ -74,7 +81,9 @@ class StateReader:
         if not is_plain:
             self.trained = {i: r for i, r in enumerate(plan.trained) if r is not None}
             self._unseen = {
-                str(key): Scope(str(key), {i: p.region for i, p in parts.items()}, key.stage)
+                str(key): Scope(
+                    str(key), {i: p.region for i, p in parts.items()}, key.stage, key.group
+                )
                 for key, parts in group_stages(plan).items()
             }
         self.step: Cell | None = None
@@ -181,9 +190,9 @@ class StateReader:
         )
 
     def _wrong(self, how: str) -> SpecError:
-        side = self._side
+        state, spec = self._names
         return SpecError(
-            f"{side}_state does not fit these parameters and {side}_spec: {how}. Pass the spec "
+            f"{state} does not fit these parameters and {spec}: {how}. Pass the spec "
             "that its optimizer was built with, or None for a plain optax optimizer, and restore "
             "a checkpoint into the structure that this optimizer's init gives."
         )

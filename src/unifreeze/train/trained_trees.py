@@ -46,7 +46,7 @@ class Division:
         values = self.values(tree)
         return {
             str(stage): self.skeleton.tree(
-                {i: _take(x.region, self.trained[i], values[i]) for i, x in owned.items()}
+                {i: take_part(x.region, self.trained[i], values[i]) for i, x in owned.items()}
             )
             for stage, owned in self._parts.items()
             if stages is None or stage in stages
@@ -55,7 +55,7 @@ class Division:
     def with_part(self, stage: GroupStage, tree: Any, part: Any) -> Any:
         values, owned = self.values(tree), self._parts[stage]
         for i, joined in self.skeleton.values(part, owned).items():
-            values[i] = _put(owned[i].region, self.trained[i], values[i], joined)
+            values[i] = put_part(owned[i].region, self.trained[i], values[i], joined)
         return self.skeleton.tree(values)
 
     def running(self, tree: Any, step: Any) -> Any:
@@ -77,7 +77,7 @@ class Division:
                     # In the optimizer's dtype, as for a whole leaf: a cast would round twice.
                     values[i] = jnp.zeros_like(values[i], jnp.result_type(update))
                     begun.add(i)
-                values[i] = _put(owned[i].region, self.trained[i], values[i], update)
+                values[i] = put_part(owned[i].region, self.trained[i], values[i], update)
         return self.skeleton.tree(values)
 
 
@@ -146,15 +146,15 @@ def _of_shards(plan: Plan, half: View) -> View:
     return View(tuple(leaves))
 
 
-def _take(region: Region, outer: Region, joined: Any) -> Any:
+def take_part(region: Region, outer: Region, joined: Any) -> Any:
     """`region`, joined, from `joined`, which is the larger region `outer`."""
     if region == outer:
         return joined
     return region.within(outer.enclosing_box).take(_as_box(outer, joined))
 
 
-def _put(region: Region, outer: Region, joined: Any, part: Any) -> Any:
-    """The inverse of `_take`."""
+def put_part(region: Region, outer: Region, joined: Any, part: Any) -> Any:
+    """The inverse of `take_part`."""
     if region == outer:
         return part
     box = outer.enclosing_box

@@ -18,6 +18,9 @@ from unifreeze.view.node import Node
 
 _BLOCKS = Role("blocks")
 
+_Slices = dict[Cuts, int]
+"""The slices of one leaf, with their depths."""
+
 
 def with_depths(matcher: Matcher, hits: list[Cursor]) -> list[tuple[Cursor, int]]:
     """Each of the leaf cursors `hits` with its exponent, which is 0 for the head.
@@ -28,7 +31,7 @@ def with_depths(matcher: Matcher, hits: list[Cursor]) -> list[tuple[Cursor, int]
     model = _Model(matcher)
     found, unsure = [], {}
     for hit in hits:
-        parts = [(cuts, depth) for cuts, depth in model.of(hit.node) if cuts_meet(hit.cuts, cuts)]
+        parts = model.met_by(hit)
         layer = model.unknown.get(hit.node)
         if layer and not any(set(cuts) <= set(hit.cuts) for cuts, _ in parts):
             unsure[layer] = None
@@ -46,27 +49,32 @@ class _Model:
     def __init__(self, matcher: Matcher) -> None:
         self._matcher, self._view = matcher, matcher.outline.view
         self.depths = depths = Depths(matcher.outline, self._view.root, _blocks(matcher))
-        self.unknown = {leaf: layer for layer in depths.unknown for leaf in layer.leaves()}
-        """The leaves whose depth is in doubt, each with its layer."""
         self._stem = [part.node for part in depths.others if part.depth == STEM]
-        self._inferred: dict[Node, list[tuple[Cuts, int]]] = defaultdict(list)
-        self._said: dict[Node, list[tuple[Cuts, int]]] = defaultdict(list)
+        self._inferred: dict[Node, _Slices] = defaultdict(dict)
         for node, cuts, depth in (*depths.others, *depths.blocks):
             for leaf in node.leaves():
-                self._inferred[leaf].append((cuts, depth))
+                self._inferred[leaf].setdefault(cuts, depth)
+        self.unknown = {x: x for x in self._view.root.leaves() if x not in self._inferred}
+        """The leaves whose depth is in doubt, each with its layer."""
+        self.unknown |= {leaf: layer for layer in depths.unknown for leaf in layer.leaves()}
+        self._said: dict[Node, _Slices] = defaultdict(dict)
         for name, depth in (("head", depths.count), ("stem", STEM)):
             for cursor in self._defined(name):
-                self._said[cursor.node].append((cursor.cuts, depth))
+                self._said[cursor.node][cursor.cuts] = depth
         if own := matcher.definitions.get("stem"):
             self._follow_own_stem({c.node for x in own.excepted for c in matcher.leaves(x)})
-        self._follow_ties()
+        for leaf in self._view.leaves:
+            if leaf.aliases and leaf.can_train:
+                self._tie(list(filter(None, map(self._view.find, (leaf.address, *leaf.aliases)))))
         self._note_inferences()
 
-    def of(self, leaf: Node) -> list[tuple[Cuts, int]]:
-        """Its slices with their depths, of which later ones win."""
-        if leaf not in self._inferred and leaf not in self.unknown and leaf not in self._said:
-            self.unknown[leaf] = leaf
-        return [*self._inferred.get(leaf, ()), *self._said.get(leaf, ())]
+    def met_by(self, hit: Cursor) -> list[tuple[Cuts, int]]:
+        """The slices of its leaf that it meets, with their depths. Later ones win."""
+        inferred = self._inferred.get(hit.node, {})
+        if hit.cuts[:1] in inferred:  # It lies within one layer, so the others need no look.
+            inferred = {hit.cuts[:1]: inferred[hit.cuts[:1]]}
+        slices = (*inferred.items(), *self._said.get(hit.node, {}).items())
+        return [(cuts, depth) for cuts, depth in slices if cuts_meet(hit.cuts, cuts)]
 
     def _defined(self, name: str) -> list[Cursor]:
         is_defined = self._matcher.defines(role := Role(name))
@@ -79,29 +87,29 @@ class _Model:
         A norm is then the final one, and so is an unknown layer that the definition excepts.
         """
         shapes, last = Shapes(self._matcher.outline), self.depths.count - 1
-        stem = dict.fromkeys(part.node for part in self.depths.others if part[1:] == ((), STEM))
-        for layer in (*stem, *self.depths.unknown):
-            is_final_norm = shapes.is_norm(layer) and self.depths.unknown.get(layer, True)
-            for leaf in layer.leaves():
-                if is_final_norm or (leaf in excepted and layer not in stem):
-                    self._inferred[leaf] = [((), last)]
-                    self.unknown.pop(leaf, None)
+        stem = [part.node for part in self.depths.others if (part.cuts, part.depth) == ((), STEM)]
+        unsure = [layer for layer, may_be_stem in self.depths.unknown.items() if may_be_stem]
+        norms = (
+            leaf for norm in filter(shapes.is_norm, (*stem, *unsure)) for leaf in norm.leaves()
+        )
+        for leaf in (*norms, *(excepted & self.unknown.keys())):
+            self._inferred[leaf] = {(): last}
+            self.unknown.pop(leaf, None)
 
-    def _follow_ties(self) -> None:
-        """A tied parameter has one depth: that of its first use, or what the spec says of any."""
-        for leaf in (leaf for leaf in self._view.leaves if leaf.aliases and leaf.can_train):
-            uses = list(filter(None, map(self._view.find, (leaf.address, *leaf.aliases))))
-            for table in (self._inferred, self._said):
-                if known := [table[use] for use in uses if use in table]:
-                    first = min(known, key=lambda parts: min(depth for _, depth in parts))
-                    table.update(dict.fromkeys(uses, first))
-            if any(depth == STEM for _, depth in self._inferred.get(uses[0], ())):
-                for use in uses:
-                    self.unknown.pop(use, None)
+    def _tie(self, uses: list[Node]) -> None:
+        """One parameter has one depth: that of its first use, or what the spec says of any."""
+        if any(use in self._matcher.outline.kinds.vocabularies for use in uses):
+            self._inferred[uses[0]] = {(): STEM}
+        for table in (self._inferred, self._said):
+            if known := [table[use] for use in uses if use in table]:
+                table.update(dict.fromkeys(uses, min(known, key=lambda x: min(x.values()))))
+        layers = [self.unknown.pop(use) for use in uses if use in self.unknown]
+        if layers and self._inferred.get(uses[0]) != {(): STEM}:
+            self.unknown |= dict.fromkeys(uses, layers[0])
 
     def _heads(self) -> list[Node]:
         """Those that `@head` could name, apart from tied ones."""
-        head = [((), self.depths.count)]
+        head = {(): self.depths.count}
         return [
             layer
             for layer in self.depths.heads

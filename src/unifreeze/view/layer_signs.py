@@ -21,13 +21,16 @@ def _any_word(pattern: str) -> re.Pattern[str]:
     return re.compile(rf"\b(?:{pattern})\b")
 
 
-_HEAD = _any_word(r"heads?|classif\w*|logits?|predict\w*|unembed\w*|pooler|aux\w*|fc norm|readout")
+_HEAD = _any_word(
+    r"heads?|classif\w*|logits?|predict\w*|unembed\w*|pooler|aux\w*|fc norm|readout|lm loss"
+)
 _EARLY = _any_word(
     r"stem|patch\w*|\w*emb(?:ed\w*|s)?|pos|position\w*|tokens?|wte|wpe|rope|registers?|pre|init"
-    r"|initial|inputs?|in|first|root|frontend|feature (?:extractor|projection)"
+    r"|initial|inputs?|in|first|root block|\w+ root|frontend|feature (?:extractor|projection)"
 )
-_LATE = _any_word(r"post|final|last|top|out|outputs?|pool|neck|(?:ln|norm) f")
+_LATE = _any_word(r"post(?! emb| stem| patch)|final|last|top|out|outputs?|pool|neck|(?:ln|norm) f")
 _RESIZING = _any_word(r"down\w*|\w*sampl\w*|merg\w*|transitions?")
+_SHRINKING = _any_word(r"down\w*|merg\w*|pool")
 _BATCH_NORM = _any_word(r"bn|gn|(?:batch|group) ?norm\w*")
 
 
@@ -51,6 +54,15 @@ def is_named_resizing(node: Node) -> bool:
     return bool(_RESIZING.search(words(node)))
 
 
+def is_named_shrinking(node: Node) -> bool:
+    """Whether, in a stage, it is called a downsampling."""
+    return bool(_SHRINKING.search(words(node)))
+
+
+def is_named_late(node: Node) -> bool:
+    return bool(_LATE.search(words(node)))
+
+
 def is_named_batch_norm(node: Node) -> bool:
     """Whether it is called one of the norms that follow convolutions."""
     return bool(_BATCH_NORM.search(words(node)))
@@ -59,7 +71,8 @@ def is_named_batch_norm(node: Node) -> bool:
 def side_by_name(node: Node) -> Side | None:
     if _HEAD.search(name := words(node)):
         return Side.AFTER
-    is_early, is_late = bool(_EARLY.search(name)), bool(_LATE.search(name))
+    is_token = name == "cls" and not node.children
+    is_early, is_late = is_token or bool(_EARLY.search(name)), is_named_late(node)
     return None if is_early == is_late else Side.BEFORE if is_early else Side.AFTER
 
 
@@ -77,8 +90,20 @@ class Shapes:
         is_named = is_norm_name(node) and not self._kinds.matrices(node)
         return is_named or self.kinds(node) == {"norm"}
 
+    def is_conv(self, node: Node) -> bool:
+        """Whether it is made of convolutions, with or without their norms."""
+        return self.kinds(node) - {"norm", None} == {"conv"}
+
+    def lengths(self, node: Node) -> frozenset[int]:
+        """Its widths, or for bare arrays the lengths of all their axes."""
+        shapes = map(self._kinds.in_one_layer, self._view.parameters(node))
+        return self.widths(node) or frozenset(itertools.chain(*shapes))
+
     def matrices(self, node: Node) -> list[tuple[int, int]]:
-        """How many features each linear layer or convolution under `node` takes and gives."""
+        """How many features each linear layer or convolution under `node` takes and gives.
+
+        A depthwise convolution is left out beside another layer.
+        """
         found = []
         for weight in self._view.parameters(node):
             shape, kind = self._kinds.in_one_layer(weight), self._kinds.of(weight)
@@ -87,7 +112,7 @@ class Shapes:
                 leaf = self._view.leaf(weight)
                 outputs_first = leaf.order == "out_in" if leaf.info.axes else weight.own == "weight"
                 found.append((shape[1], shape[0]) if outputs_first else (shape[-2], shape[-1]))
-        return found
+        return [widths for widths in found if widths[0] > 1] or found
 
     def _find_widths(self, node: Node) -> frozenset[int]:
         """The numbers of features that it works with. A depthwise convolution's 1 is none."""

@@ -36,7 +36,7 @@ def rates(model, spec):
         for piece in (piece for piece in pieces if piece.label != "frozen"):
             for box in piece.region.boxes:
                 where = np.ix_(*([i for run in runs for i in range(*run)] for runs in box))
-                values[-1][where] = piece.rate + piece.start + 10 * len(piece.label)
+                values[-1][where] = piece.rate + piece.stage.start + 10 * len(piece.label)
     return model.to_reference(jax.tree.unflatten(jax.tree.structure(model.params), values))
 
 

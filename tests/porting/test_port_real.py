@@ -81,7 +81,7 @@ def trained(name, spec):
                     )
             for part, count in zip(parts, rows.reshape(len(parts), -1).sum(1), strict=True):
                 if count and "position_ids" not in part:
-                    key = part, piece.label, piece.rate, piece.start
+                    key = part, piece.label, piece.rate, piece.stage
                     found[key] = found.get(key, 0) + count
     return found
 

@@ -10,6 +10,7 @@ import unifreeze
 from unifreeze import Spec
 from unifreeze.planning.pieces import Piece
 from unifreeze.regions.region import Region
+from unifreeze.spec.syntax import Stage
 from unifreeze.spec_writer.writer import write_spec
 
 
@@ -50,7 +51,7 @@ def test_a_description_is_no_longer_than_what_a_person_wrote(name, spec):
 
 def test_elements_that_no_piece_covers_are_frozen():
     view = unifreeze.plan({"a": np.ones((6, 2)), "b": np.ones(2)}, "").view
-    rows = Piece(Region.along((6, 2), 0, ((1, 3),)), "rows", start=5, rate=0.5)
+    rows = Piece(Region.along((6, 2), 0, ((1, 3),)), "rows", Stage(5), rate=0.5)
     assert str(write_spec(view, [[rows], []])) == "train a[1:3] as rows lr 0.5 from 5"
 
 
@@ -83,7 +84,7 @@ def test_random_recipes_keep_every_elements_group_rate_and_stage():
             for piece in (piece for piece in pieces if piece.label != "frozen"):
                 for box in piece.region.boxes:
                     where = np.ix_(*([i for run in runs for i in range(*run)] for runs in box))
-                    cells[where] = f"{piece.label} {piece.rate!r} {piece.start}"
+                    cells[where] = f"{piece.label} {piece.rate!r} {piece.stage}"
             found.append(cells.tolist())
         return found
 

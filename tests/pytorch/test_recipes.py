@@ -1,8 +1,10 @@
 """`param_groups` and `from_torch`, held against torch's own flags, counts and groups."""
 
+import copy
 import random
 import re
 
+import ml_collections
 import numpy as np
 import pytest
 from flax import nnx
@@ -234,3 +236,46 @@ def test_a_pretrained_recipe_trains_alike_in_jax(capsys):
     assert max(gaps.values()) < 1e-3 and apart_over_moved < 1e-3
     assert len(losses) == 20 and losses[-1] < losses[0] / 5
     assert "Trainable: 7,246,466 in PyTorch, 7,246,466 in JAX" in capsys.readouterr().out
+
+
+def test_set_trains_as_groups_that_are_written_by_hand():
+    torch.manual_seed(0)
+    ours = resnet()
+    theirs = copy.deepcopy(ours)
+    # ResNet's norms and biases are its only vectors.
+    groups = [
+        {
+            "params": [parameter],
+            "lr": 0.01 if name.startswith("classifier") else 0.001,
+            "weight_decay": 0.5 if parameter.ndim > 1 else 0,
+        }
+        for name, parameter in theirs.named_parameters()
+    ]
+    settings = {
+        "train": {"lr": 0.01, "weight_decay": 0.5},
+        "plain": {"lr": 0.01, "weight_decay": 0},
+    }
+    spec = "train **; set resnet lr 0.1; set @norm, @bias as plain"
+    found = unifreeze.param_groups(ours, spec, ml_collections.ConfigDict(settings))
+    images = torch.randn(2, 3, 16, 16)
+    for module, given in ((ours, found), (theirs, groups)):
+        optimizer = torch.optim.AdamW(given)
+        for _ in range(2):
+            optimizer.zero_grad()
+            module(images).logits.square().sum().backward()
+            optimizer.step()
+    assert len(found) == 4
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=1e-6, atol=1e-7)
+
+
+def test_one_settings_dict_serves_every_step():
+    module, spec = small(), Spec("train head until 9; train body as late from 5; set body lr 0.5")
+    settings = {"train": {"lr": 1}, "late": {"lr": 4}}
+    with pytest.raises(SpecError, match="until step 9, but parameter groups have no stages"):
+        unifreeze.param_groups(module, "train head until 9", settings["train"])
+    for step, rates in ((0, [1]), (5, [1, 2]), (9, [2])):
+        assert (
+            sorted(x["lr"] for x in unifreeze.param_groups(module, spec.at(step), settings))
+            == rates
+        )
+        assert module.head.weight.requires_grad == (step < 9)

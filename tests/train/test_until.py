@@ -128,5 +128,5 @@ def test_what_cannot_know_the_step_says_so():
         "params": {"bn": {"scale": jnp.ones(2), "bias": jnp.ones(2)}},
         "batch_stats": {"bn": {"mean": jnp.ones(2), "var": jnp.ones(2)}},
     }
-    with pytest.raises(SpecError, match="trains until 2, and hold_norms"):
+    with pytest.raises(SpecError, match="trains until step 2, and hold_norms"):
         unifreeze.hold_norms(lambda variables: 0, "train bn until 2")(variables)

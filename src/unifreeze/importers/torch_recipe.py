@@ -161,7 +161,7 @@ def _group_and_factor(plan: Plan, i: int) -> tuple[str, float]:
     path, ways = plan.view.path(i), treatment(plan.pieces[i])
     if stages := [stage for _, stage, _ in ways if stage != ALWAYS]:
         raise SpecError(
-            f"'{path}' trains {stages[0]}, but parameter groups have no stages. Call "
+            f"'{path}' trains {stages[0].in_words}, but parameter groups have no stages. Call "
             "param_groups with Spec(spec).at(step) at each stage, and give the optimizer the "
             "parameters that are new with add_param_group."
         )

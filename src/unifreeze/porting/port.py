@@ -21,7 +21,17 @@ from unifreeze.porting.slices import moved, within
 from unifreeze.regions.intervals import Box
 from unifreeze.regions.region import Region
 from unifreeze.spec.rules import Rules
-from unifreeze.spec.syntax import FROZEN, TRAIN, Change, Definition, Rule, Stacked, Stage, Statement
+from unifreeze.spec.syntax import (
+    EVERYTHING,
+    FROZEN,
+    TRAIN,
+    Change,
+    Definition,
+    Rule,
+    Stacked,
+    Stage,
+    Statement,
+)
 from unifreeze.spec_writer.writer import effect, same_effect, write_spec
 from unifreeze.view.outline import Outline
 from unifreeze.view.view import View
@@ -178,6 +188,9 @@ class _Bridge(NamedTuple):
         if carried.is_just(alone):
             return [rule]
         found = write_spec(self.target, carried.pieces).rules
+        if len(found) == 1 and found[0].label == FROZEN and not found[0].selection.excepted:
+            all_but = replace(EVERYTHING, excepted=found[0].selection.selectors)
+            return [Rule(all_but, rule.label)]
         return [replace(line, label=rule.label) for line in found if line.label == TRAIN]
 
 

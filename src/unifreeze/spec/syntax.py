@@ -197,6 +197,11 @@ class Stage(NamedTuple):
         """Whether it runs at `step`, which may be a traced array."""
         return (step >= self.start) & (step < self.stop) if self.ends else step >= self.start
 
+    @property
+    def in_words(self) -> str:
+        """For a sentence, as in `from step 5`."""
+        return str(self).replace(" ", " step ", 1)
+
     def __str__(self) -> str:
         words = [f"from {self.start}"] if self.start else []
         return " ".join([*words, f"until {self.stop}"] if self.ends else words)

@@ -125,8 +125,8 @@ class _Layers:
         for i in leaves:
             if stages := [piece.stage for piece in self._plan.pieces[i] if piece.stage != ALWAYS]:
                 raise SpecError(
-                    f"'{self._plan.view.path(i)}' trains {stages[0]}, and hold_norms does not "
-                    "know the step. Pass it spec.at(step), as a static argument under jit."
+                    f"'{self._plan.view.path(i)}' trains {stages[0].in_words}, and hold_norms "
+                    "does not know the step. Pass it spec.at(step), as a static argument under jit."
                 )
         regions = [region for i in leaves if (region := self._plan.trained[i]) is not None]
         if not regions or any(region.whole for region in regions):

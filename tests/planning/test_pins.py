@@ -60,3 +60,25 @@ def test_the_lines_for_real_models_are_short_and_change_nothing(name):
     assert all(len(line) < 200 and not line.startswith("#") for line in lines)
     before, after = (unifreeze.plan(params, x).pieces for x in (spec, [*lines, spec]))
     assert before == after
+
+
+def test_layerwise_and_the_stem_offer_the_roles_that_they_rest_on():
+    params = STACKED | {"embed": {"embedding": np.ones((5, 8))}, "cls_token": np.ones(8)}
+    spec = "train ** layerwise 0.5"
+    lines = pins(params, spec)
+    assert lines == [
+        "stacked layers axis 0",
+        "@blocks = layers",
+        "@head = classifier",
+        "@stem = cls_token, embed",
+    ]
+    assert pins(params, [*lines, spec]) == []
+    assert pins(params, "freeze @stem") == lines[-1:]
+
+
+def test_the_parts_of_a_block_get_their_lines():
+    params = real_trees.tree("gpt2_linen")
+    spec = "train @attention; train @mlp as slow"
+    lines = pins(params, spec)
+    assert lines == ["@attention = **.attn", "@mlp = **.mlp"]
+    assert pins(params, [*lines, spec]) == []

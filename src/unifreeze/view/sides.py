@@ -74,16 +74,17 @@ class Sides:
         sides |= {x: self._of_norm(x, convolutions) for x in norms if sides[x] is None}
         unsure = [norm for norm in norms if sides[norm] is None]
         has_final = any(sides[x] is Side.AFTER and not is_named_head(x) for x in norms)
-        if has_final or not self._ends_in_final_norm(unsure):
-            return sides | {norm: stored.get(norm) for norm in unsure}
-        # Norms are often made ahead of the blocks that they follow, so this order decides nothing.
-        sides[unsure[-1]] = None if stored.get(unsure[-1]) is Side.BEFORE else Side.AFTER
-        return sides | {norm: stored.get(norm) for norm in unsure[:-1]}
+        if not has_final and self._ends_in_final_norm(unsure):
+            # Its place among the fields says nothing: it is often made along with the stem.
+            sides[unsure.pop()] = Side.AFTER
+        return sides | {norm: stored.get(norm) for norm in unsure}
 
     def _by_signs(self, layer: Node) -> Side | None:
-        if layer in self._heads:
-            return Side.AFTER
         named, shaped = side_by_name(layer), self._by_widths(layer)
+        if layer in self._heads:
+            # Beside another head, an `fc` may be the layer that takes the inputs.
+            leads_in = len(self._heads) > 1 and named is None and shaped is Side.BEFORE
+            return None if leads_in else Side.AFTER
         if self._shapes.kinds(layer) == {"embedding"} and not is_named_head(layer):
             return None if is_named_late(layer) else Side.BEFORE
         # A `class_embed` may predict classes, and a `patch_embed3` lead into the third stage.

@@ -1,0 +1,341 @@
+"""`@stem`, and the depths that `layerwise` goes by.
+
+`timm_depths.json.gz` has the names and shapes of small models of timm 1.0.32 (Apache-2.0), and the
+exponent of each array's `lr_scale` from `timm.optim.param_groups_layer_decay`.
+"""
+
+import gzip
+import json
+import math
+import re
+from pathlib import Path
+
+import equinox as eqx
+import jax
+import numpy as np
+import pytest
+import real_trees
+import zoo
+
+import unifreeze
+from unifreeze import SpecError
+
+TIMM = json.loads(gzip.decompress(Path(__file__).with_name("timm_depths.json.gz").read_bytes()))
+ALL = "train ** layerwise 0.5"
+
+
+def shape(*lengths):
+    return jax.ShapeDtypeStruct(lengths, np.float32)
+
+
+def dense(takes=8, gives=8):
+    return {"kernel": shape(takes, gives), "bias": shape(gives)}
+
+
+def conv(takes=8, gives=8):
+    return {"kernel": shape(2, 2, takes, gives)}
+
+
+def norm(width=8):
+    return {"scale": shape(width), "bias": shape(width)}
+
+
+def table():
+    return {"embedding": shape(50, 8)}
+
+
+def block(width=8):
+    return {"norm": norm(width), "up": dense(width, 4 * width), "down": dense(4 * width, width)}
+
+
+def residual(width=8):
+    return {"Conv_0": conv(width, width), "Conv_1": conv(width, width), "BatchNorm_0": norm(width)}
+
+
+def stacked(layer, count):
+    return jax.tree.map(lambda x: shape(count, *x.shape), layer)
+
+
+def model(**beside):
+    """Three blocks, so the stem's exponent is 4."""
+    return {"blocks": [block()] * 3, **beside}
+
+
+def exponents(params, spec=ALL):
+    """For each array that trains, the exponent of one half in its rate, or one for each layer."""
+    found = {}
+    for row in unifreeze.plan(params, spec).rows():
+        if row["rate"] is not None:
+            ranges = row["slice"][0] if row["slice"] else [(0, 1)]
+            layers = (i for start, stop in ranges for i in range(start, stop))
+            found.setdefault(row["path"], {}).update(dict.fromkeys(layers, -math.log2(row["rate"])))
+    lists = {path: [x[i] for i in sorted(x)] for path, x in found.items()}
+    return {path: values if values[1:] else values[0] for path, values in lists.items()}
+
+
+def of_layers(params, spec=ALL):
+    """The exponents of the layers outside `blocks`."""
+    found = exponents(params, spec).items()
+    return {re.sub(r"\.(weight|bias)$", "", k): v for k, v in found if not k.startswith("blocks")}
+
+
+def trained(params, spec):
+    return set(exponents(params, spec))
+
+
+def offered(params, spec, match):
+    with pytest.raises(SpecError, match=match) as error:
+        unifreeze.plan(params, spec)
+    return re.findall(r"^    (@\w+ = .*  #.*)$", str(error.value), re.MULTILINE)
+
+
+@pytest.mark.parametrize("name", TIMM["models"])
+def test_the_exponents_are_those_of_timm(name):
+    arrays = TIMM["models"][name]["arrays"]
+    params = {path: shape(*lengths) for path, (lengths, _) in arrays.items()}
+    plan = unifreeze.plan(params, ALL)
+    keys = {plan.view.path(i): leaf.keys[0] for i, leaf in enumerate(plan.view.leaves)}
+    expected = {path: exponent for path, (_, exponent) in arrays.items()}
+    assert {keys[path]: x for path, x in exponents(params).items()} == expected
+    deepest = {path for path in expected if expected[path] == max(expected.values())}
+    assert {keys[path] for path in trained(params, "train @stem")} == deepest
+
+
+@pytest.mark.parametrize(("name", "framework", "is_stacked"), zoo.CASES)
+def test_every_framework_agrees_listed_or_stacked(name, framework, is_stacked):
+    found = exponents(zoo.build(name, framework, is_stacked).params)
+    by_module = {}
+    for path, value in found.items():
+        module, count = re.search(r"(blocks|stem|embed|norm|head)[._]?(\d*)", path).groups()
+        for i, x in enumerate(value) if isinstance(value, list) else [(count, value)]:
+            by_module.setdefault(f"{module}{i}", set()).add(x)
+    expected = {f"blocks{i}": {zoo.DEPTH - i} for i in range(zoo.DEPTH)} | {"head": {0}}
+    first = {"embed": {5}, "norm": {1}} if name == "transformer" else {"stem": {5}}
+    assert by_module == expected | first
+
+
+@pytest.mark.parametrize(
+    ("name", "stem"),
+    [
+        ("bert_minilm_equinox", "embeddings"),
+        ("gpt2_linen", "transformer.{wte,wpe}"),
+        ("resnet18_equinox", "conv1, bn"),
+        ("resnet18_haiku", "initial_conv, initial_batchnorm"),
+        ("vit_equinox", "cls_token, global_pos_embed, patch_embed"),
+        ("vit_linen", "vit.embeddings"),
+    ],
+)
+def test_the_stems_of_real_models(name, stem):
+    params = real_trees.tree(name)
+    assert trained(params, "train @stem") == trained(params, f"train {stem}")
+
+
+def test_depth_is_that_in_the_whole_model_whatever_is_selected():
+    listed = model(embed=table(), head=dense(8, 3))
+    assert set(exponents(listed, "train blocks[0] layerwise 0.5").values()) == {3}
+    assert of_layers(listed, "train embed layerwise 0.5 lr 0.25") == {"embed": 6}
+    scanned = listed | {"blocks": stacked(block(), 4)}
+    assert exponents(scanned, "train blocks[1:3].up.bias layerwise 0.5") == {
+        "blocks.up.bias": [3, 2]
+    }
+    assert exponents(scanned, "train blocks.up.bias[:, :2] layerwise 0.5") == {
+        "blocks.up.bias": [4, 3, 2, 1]
+    }
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        {"embed": (table(), 4), "LayerNorm_0": (norm(), 1)},
+        {"Embed_0": (table(), 4), "Embed_1": (table(), 4), "Dense_0": (dense(8, 50), 0)},
+        {"Dense_0": (dense(5, 8), 4), "Dense_1": (dense(8, 3), 0)},
+        {"Dense_0": (dense(5, 6), 4), "Dense_1": (dense(6, 8), 4), "Dense_2": (dense(8, 3), 0)},
+        {"Conv_0": (conv(3, 8), 4), "LayerNorm_0": (norm(), 1), "cls": (shape(1, 1, 8), 4)},
+        {"conv1": (conv(5, 8), 4), "conv2": (conv(), 4), "layer_norm": (norm(), 1)},
+        {"post_embed_norm": (norm(), 4), "ln_f": (norm(), 1), "fc_norm": (norm(), 0)},
+        {"pooler": (dense(), 0), "mlm_head": (dense(8, 50), 0), "nsp_head": (dense(8, 2), 0)},
+        {f"LayerNorm_{i}": (norm(), 3 - i) for i in range(3)},
+    ],
+    ids=",".join,
+)
+def test_layers_beside_the_blocks(layers):
+    params = model(**{name: layer for name, (layer, _) in layers.items()})
+    assert of_layers(params) == {name: exponent for name, (_, exponent) in layers.items()}
+
+
+def test_a_batch_norm_goes_with_its_convolution():
+    params = {f"blocks_{i}": residual() for i in range(3)}
+    params |= {"Conv_0": conv(3, 8), "BatchNorm_0": norm(), "BatchNorm_1": norm()}
+    assert of_layers(params) == {"Conv_0": 4, "BatchNorm_0": 4, "BatchNorm_1": 1}
+
+
+def test_a_sequence_is_read_in_its_order():
+    layers = [dense(), norm(), block(), block(), dense(), block(), norm(), dense(), norm(), dense()]
+    found = exponents({"layers": layers})
+    outside = [found[f"layers.{i}.bias"] for i in (0, 1, 4, 6, 7, 8, 9)]
+    assert outside == [4, 4, 1, 1, 0, 0, 0]
+
+
+WIDTHS = (8, 12, 20)
+MERGES = [dense(4 * 8, 12), dense(4 * 12, 20)]
+
+
+def stages(first, second, third, *, scanned=False):
+    sizes = zip(WIDTHS, (3, 2, 2), strict=True)
+    blocks = [stacked(block(n), count) if scanned else [block(n)] * count for n, count in sizes]
+    beside = ({"downsample": x} if x else {} for x in (first, second, third))
+    return {"stages": [{"blocks": x} | more for x, more in zip(blocks, beside, strict=True)]}
+
+
+@pytest.mark.parametrize(
+    "params",
+    [
+        stages(None, *MERGES),
+        stages(*MERGES, None),
+        stages(*MERGES, None, scanned=True),
+        stages(None, None, None) | {"downsample_layers": MERGES},
+        {f"Block_{i}": block(WIDTHS[i // 2]) for i in range(6)}
+        | {f"PatchMerging_{i}": merge for i, merge in enumerate(MERGES)},
+    ],
+    ids=["ahead", "behind", "scanned", "apart", "flat"],
+)
+def test_a_downsampling_goes_with_the_next_block_wherever_it_is_stored(params):
+    params = params | {"embed": table()}
+    blocks = ["@blocks = stages[:].blocks[:]"] if "stages" in params else []
+    found = exponents(params, [*blocks, ALL])
+    between = [x for path, x in found.items() if re.search("(sample|Merging).*bias", path)]
+    assert between == [4, 2]
+    assert trained(params, [*blocks, "train @stem"]) == {"embed.weight"}
+
+
+def test_a_list_of_downsamplings_may_start_with_the_stem():
+    params = stages(None, None, None) | {"downsample_layers": [conv(3, 8), *MERGES]}
+    assert trained(params, "train @stem") == {"downsample_layers.0.weight"}
+
+
+class Tied(eqx.Module):
+    blocks: list
+    embed: eqx.nn.Embedding
+    lm_head: eqx.nn.Linear
+
+
+def test_a_tied_table_is_stem_at_both_of_its_paths():
+    def build():
+        key = jax.random.key(0)
+        blocks = [eqx.nn.MLP(8, 8, 8, 1, key=key)] * 3
+        both = Tied(blocks, eqx.nn.Embedding(50, 8, key=key), eqx.nn.Linear(8, 50, key=key))
+        return eqx.nn.Shared(both, lambda m: m.lm_head.weight, lambda m: m.embed.weight)
+
+    params = eqx.filter_eval_shape(build)
+    for spec in (ALL, "train **.lm_head layerwise 0.5"):
+        found = {k.split(".", k.count(".") - 1)[-1]: v for k, v in exponents(params, spec).items()}
+        assert (found["embed.weight"], found["lm_head.bias"]) == (4, 0)
+    found = exponents(params, ["@head = **.lm_head", ALL])
+    assert [x for path, x in found.items() if "embed" in path] == [0]
+
+
+def test_stored_order_counts_only_where_a_container_keeps_it():
+    class Model(eqx.Module):
+        warp: dict
+        blocks: list
+        adapt: dict
+
+    layers = {"warp": dense(), "blocks": [block()] * 3, "adapt": dense()}
+    assert of_layers(Model(**layers)) == {"warp": 4, "adapt": 0}
+    assert offered(layers, ALL, "depth of 'adapt', 'warp'")
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("name", zoo.MODELS)
+def test_a_torch_module_agrees_with_the_others(name):
+    in_torch = pytest.importorskip("zoo.in_torch", exc_type=ModuleNotFoundError)
+    assert exponents(in_torch.build(name)) == exponents(zoo.build(name, "nnx").params)
+
+
+@pytest.mark.parametrize(
+    ("name", "beside"),
+    [
+        ("mystery", {"mystery": dense(), "embed": table(), "head": dense(8, 3)}),
+        ("mystery", {"mystery": shape(8)}),
+        ("Dense_0", {"Dense_0": dense(), "Dense_1": dense(8, 3)}),
+        ("LayerNorm_0", {"LayerNorm_0": norm(), "LayerNorm_1": norm(), "embed": table()}),
+        ("norm", {"norm": norm(), "final_norm": norm()}),
+        ("fc", {"fc": dense(5, 8), "out": dense(8, 3)}),
+        ("class_embed", {"class_embed": dense(8, 3)}),
+    ],
+)
+def test_a_layer_in_doubt_is_an_error_only_if_selected_and_each_fix_works(name, beside):
+    params = model(**beside)
+    lines = offered(params, ALL, f"depth of '{name}'")
+    others = of_layers(params, f"train ** except {name} layerwise 0.5")
+    assert others.keys() == beside.keys() - {name}
+    for line, exponent in zip(lines, (4, 1, 0), strict=True):
+        assert of_layers(params, [line, ALL]) == others | {name: exponent}
+    own = trained(params, f"train {name}")
+    with_it, *without = offered(params, "train @stem", f"holds '{name}'")
+    assert own <= trained(params, [with_it, "train @stem"])
+    for line in without:
+        assert trained(params, [line, "train @stem"]) == {"embed.weight"}
+
+
+def test_the_fixes_build_on_the_definitions_of_the_spec():
+    params = model(embed=table(), first=dense(), a=dense(), b=dense(), head=dense(8, 3))
+    own = ["@stem = embed, a", "@head = head"]
+    before, last, head = offered(params, [*own, ALL], "(?s)depth of 'b'.*in place of your own")
+    assert of_layers(params, [before, own[1], ALL])["b"] == 4
+    assert of_layers(params, [last, own[1], ALL])["b"] == 1
+    found = of_layers(params, [own[0], head, ALL])
+    assert found == {"embed": 4, "first": 4, "a": 4, "b": 0, "head": 0}
+
+
+def test_in_its_own_definition_the_stem_is_the_built_in_one():
+    params = model(embed=table(), a=shape(8), b=shape(8))
+    assert trained(params, "@stem = @stem, a except b; train @stem") == {"embed.weight", "a"}
+    assert trained(params, "@head = a, b; train @stem") == {"embed.weight"}
+    for line in offered(params, "@stem = @stem, a; train @stem", "holds 'b'"):
+        found = trained(params, [line, "train @stem"])
+        assert found == {"embed.weight", "a"} | ({"b"} if "if so" in line else set())
+    spec = "@stem = @stem, a, b; @head = ** except @stem, @blocks; train @head"
+    assert trained(params | {"c": dense(8, 3)}, spec) == {"c.weight", "c.bias"}
+
+
+def test_the_definitions_of_a_spec_win():
+    params = model(embed=table(), embedding_norm=norm(), head=dense(8, 3))
+    assert of_layers(params)["embedding_norm"] == 4
+    assert of_layers(params, ["@stem = embed", ALL])["embedding_norm"] == 1
+    assert of_layers(params, ["@head = embed", "@stem = head", ALL])["embed"] == 0
+    found = exponents(params, ["@head = head, blocks[-1]", ALL])
+    assert [found[f"blocks.{i}.up.bias"] for i in range(3)] == [3, 2, 0]
+
+
+def test_layers_that_are_no_blocks_go_by_their_place_listed_or_stacked():
+    blocks = "@blocks = blocks[1:3], blocks[4]"
+    listed = exponents({"blocks": [block()] * 6}, [blocks, ALL])
+    scanned = {"blocks": stacked(block(), 6)}
+    assert [listed[f"blocks.{i}.up.bias"] for i in range(6)] == [4, 3, 2, 1, 1, 0]
+    assert exponents(scanned, [blocks, ALL])["blocks.up.bias"] == [4, 3, 2, 1, 1, 0]
+    assert exponents(scanned, [blocks, "train @stem layerwise 0.5"])["blocks.up.bias"] == 4
+
+
+def test_two_towers_are_an_error_that_says_what_to_define():
+    tower = model(embed=table(), norm=norm())
+    params = {"decoder": tower, "encoder": tower, "head": dense(8, 3)}
+    both, encoder, _ = offered(params, ALL, "several runs of blocks")
+    found = exponents(params, [both, ALL])
+    names = ("encoder.embed.weight", "decoder.embed.weight", "encoder.blocks.0.up.bias")
+    assert [found[name] for name in names] == [7, 7, 6]
+    assert [found[f"{name}.bias"] for name in ("encoder.norm", "decoder.norm", "head")] == [3, 1, 0]
+    assert exponents(params, [encoder, "train encoder layerwise 0.5"])[names[0]] == 4
+    assert offered(params, [encoder, ALL], "depth of 'decoder'")
+    assert trained(params, "train decoder.@stem") == {"decoder.embed.weight"}
+    with pytest.raises(SpecError, match="several runs"):
+        unifreeze.plan(params, "train @stem")
+
+
+def test_a_model_may_have_no_stem_or_no_blocks():
+    params = model(head=dense(8, 3))
+    with pytest.raises(SpecError, match="nothing with parameters comes before"):
+        unifreeze.plan(params, "train @stem")
+    assert trained(params, "train @stem?, head") == {"head.weight", "head.bias"}
+    with pytest.raises(SpecError, match="no run of repeated blocks"):
+        unifreeze.plan({"head": dense()}, ALL)

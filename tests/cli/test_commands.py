@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+import unifreeze
 from unifreeze.cli import inputs
 from unifreeze.weights.file_array import FileArray
 
@@ -30,6 +31,11 @@ def test_show(run):
     code, out, err = run("show", A)
     assert (code, err) == (0, "")
     assert "layers[0:4].attn.{weight,bias}" in out
+
+
+def test_show_has_the_rows_of_the_plan(run, weights):
+    spec = "train embed.weight[[1, 5]] until 4; train layers[:] decay 0.5"
+    assert run("show", A, spec, "--json").json["pieces"] == unifreeze.plan(weights, spec).rows()
 
 
 def test_show_and_check_read_no_array(run, monkeypatch):

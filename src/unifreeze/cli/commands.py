@@ -26,7 +26,8 @@ def show(args: Namespace) -> Result:
     if saved is not None:
         lines += ["", "This file holds only what trained under:", *saved.split("\n")]
     rows = [_row(row, rules) for row in (*parameter_rows(compiled), *other_rows(compiled))]
-    return Result(lines, {**_totals(compiled), "saved_spec": saved, "rows": rows})
+    fields = {"saved_spec": saved, "rows": rows, "pieces": compiled.rows()}
+    return Result(lines, _totals(compiled) | fields)
 
 
 def check(args: Namespace) -> Result:

@@ -12,6 +12,7 @@ from unifreeze.backends.flat import FlatModel, flatten
 from unifreeze.errors import MismatchError, SpecError, warn
 from unifreeze.planning.declared import declared_outline
 from unifreeze.planning.overruled import idle_lines, refuse_hidden_until
+from unifreeze.planning.piece_rows import piece_rows
 from unifreeze.planning.pieces import Piece, Pieces, treatment
 from unifreeze.planning.resolve import resolve
 from unifreeze.planning.rule_matches import RuleMatches
@@ -39,9 +40,9 @@ _MOST_NOTES = 20
 class Plan:
     """A spec compiled for one model. Pass it wherever a spec goes.
 
-    It holds no arrays and is hashable, so it can be a static argument of `jax.jit`. Only `groups`
-    and `at` are public. It is derived from a model, and its pickle does not outlast a release:
-    store `Spec(plan)` instead.
+    It holds no arrays and is hashable, so it can be a static argument of `jax.jit`. Only `groups`,
+    `at` and `rows` are public. It is derived from a model, and its pickle does not outlast a
+    release: store `Spec(plan)` instead.
     """
 
     view: View
@@ -81,6 +82,28 @@ class Plan:
             return Piece(piece.region, FROZEN, rule=rule)
 
         return Plan(self.view, rules, tuple(tuple(map(in_force, own)) for own in self.pieces))
+
+    def rows(self) -> list[dict[str, Any]]:
+        """What the plan does to each parameter, as dicts that are ready for JSON.
+
+        Use it to log a plan, or to act on one in a library of your own. Nothing is folded or cut
+        short: each element of each parameter is in just one row. State and fixed leaves have no
+        row, unless the spec trains them.
+
+        Examples:
+            >>> import jax.numpy as jnp, unifreeze
+            >>> plan = unifreeze.plan({"table": jnp.ones((4, 2))}, "train table[-1] lr 0.5")
+            >>> for row in plan.rows():
+            ...     print(row["path"], row["slice"], row["group"], row["rate"], row["size"])
+            table [[[0, 3]], [[0, 2]]] frozen None 6
+            table [[[3, 4]], [[0, 2]]] train 0.5 2
+
+        Returns:
+            Dicts with `path`, `slice`, `group`, `rate`, `stage`, `kind`, `size`, `dtype`, `rule`
+            and `tied`, in the order of `paths`. A `slice` is `None` for a whole array, and else
+            has a list of `[start, stop]` ranges for each axis.
+        """
+        return list(piece_rows(self.outline, self.rules, self.pieces, self.trained))
 
     @functools.cached_property
     def trained(self) -> tuple[Region | None, ...]:

@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
+from unifreeze.planning.piece_rows import is_counted, kind_of
 from unifreeze.planning.pieces import Piece
 from unifreeze.planning.plan import Plan
 from unifreeze.regions.grid import union
-from unifreeze.regions.region import Region
 from unifreeze.spec.syntax import ALWAYS, FROZEN, Stage
 from unifreeze.text import abridged
 from unifreeze.view.leaf import Leaf, LeafType
@@ -30,11 +30,6 @@ class Row(NamedTuple):
     def pattern(self) -> tuple[object, ...]:
         """What rows must share to be folded into one."""
         return self.path, self.group, self.kind, self.rule, self.changes
-
-
-def is_counted(leaf: Leaf, trained: Region | None) -> bool:
-    """Whether its elements count among the model's parameters, trainable or frozen."""
-    return leaf.is_ordinary or leaf.quantised_weights > 0 or trained is not None
 
 
 def parameter_rows(plan: Plan) -> list[Row]:
@@ -95,7 +90,7 @@ def _under(plan: Plan, node: Node, also: Container[Node]) -> list[Row]:
 
 def _leaf_rows(plan: Plan, layer: Node) -> list[Row]:
     """One row for those leaves of a layer that are treated alike."""
-    view, kinds = plan.view, plan.outline.kinds
+    view = plan.view
     alike: dict[object, list[tuple[str, Row]]] = defaultdict(list)
     for node in [layer] if layer.leaf is not None and not layer.parent else layer.children.values():
         if node.leaf is None or not is_counted(leaf := view.leaf(node), plan.trained[node.leaf]):
@@ -113,8 +108,7 @@ def _leaf_rows(plan: Plan, layer: Node) -> list[Row]:
             by_rule[piece.rule, piece.changes].append(piece)
         for (rule, changes), pieces in by_rule.items():
             region = union([piece.region for piece in pieces])
-            kind = kinds.of(node) or ("bias" if kinds.is_bias(node) else "")
-            kind = kind if leaf.is_ordinary else ""
+            kind = kind_of(plan.outline, node) or ""
             rates = frozenset(piece.rate for piece in pieces)
             label, stage = pieces[0].label, pieces[0].stage
             row = Row(str(region), label, kind, rule, region.size, rates, stage, changes)

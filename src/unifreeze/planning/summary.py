@@ -1,17 +1,20 @@
-"""The summary: what trains, as text for a log and a table for a notebook."""
+"""The summary: what trains, as text for a log, and as a picture and a table for a notebook."""
 
 import html
 from typing import Any
 
 from unifreeze.planning.halves import Halves, are_halves
+from unifreeze.planning.piece_rows import is_counted
 from unifreeze.planning.pins import pins
 from unifreeze.planning.plan import Plan, SpecLike, bind_whole_or_half
-from unifreeze.planning.rows import Row, is_counted, other_rows, parameter_rows
+from unifreeze.planning.rows import Row, other_rows, parameter_rows
+from unifreeze.planning.strip import strip
 from unifreeze.text import printable, table
 from unifreeze.view.leaf import Leaf
 
 _HEADER = ("path", "group", "kind", "size", "rule")
 _SIZE = _HEADER.index("size")
+_MOST_HTML_ROWS = 500
 
 
 class Summary:
@@ -55,10 +58,13 @@ class Summary:
                 for i, cell in enumerate(cells)
             )
 
-        body = "".join(f"<tr>{line('td', cells)}</tr>" for cells in self._cells())
-        totals = html.escape("\n".join(self._footer()))
+        rows, footer = self._cells(), self._footer()
+        if rest := rows[_MOST_HTML_ROWS:]:
+            footer = [f"... and {len(rest):,} more rows, which print() shows", "", *footer]
+        body = "".join(f"<tr>{line('td', cells)}</tr>" for cells in rows[:_MOST_HTML_ROWS])
+        totals = html.escape("\n".join(footer))
         head = f"<thead><tr>{line('th', _HEADER)}</tr></thead>"
-        return f"<table>{head}<tbody>{body}</tbody></table><pre>{totals}</pre>"
+        return f"{strip(self._plan)}<table>{head}<tbody>{body}</tbody></table><pre>{totals}</pre>"
 
     def _cells(self) -> list[tuple[str, ...]]:
         rules = self._plan.rules.rules
@@ -104,7 +110,8 @@ class Summary:
 def summary(params: Any, spec: SpecLike, *, backend: str | None = None) -> Summary:
     """A table of each layer's group, kind, size and deciding rule, with repeats folded.
 
-    Print it once before every run, to see that the spec does what you meant.
+    Print it once before every run, to see that the spec does what you meant. A notebook also
+    draws the model as a strip of its layers, coloured by group.
 
     Examples:
         >>> import jax.numpy as jnp, unifreeze

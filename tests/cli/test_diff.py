@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import unifreeze
-from unifreeze.cli import compare
+from unifreeze.diagnosis import compare
 from unifreeze.weights.file_array import FileArray
 
 A, B = "a.safetensors", "b.safetensors"
@@ -175,3 +175,27 @@ def test_a_file_of_trained_parts_is_not_taken_for_a_model(run, weights):
     assert "written by save" in ran.err
     assert run("diff", B, B).code == 0
     assert run("show", B, "--json").json["saved_spec"] == spec
+
+
+def test_what_trains_and_did_not_move_is_told_and_is_no_failure(run):
+    before = {
+        "blocks.mlp.weight": np.ones((4, 3, 3), "f4"),
+        "blocks.mlp.bias": np.ones((4, 3), "f4"),
+    }
+    after = edited(edited(before, "blocks.mlp.weight", 3, 0), "blocks.mlp.bias", [2, 3], 0)
+    save_file(before, A)
+    save_file(after, B)
+    spec = "train blocks[2:] as top from 5"
+    ran = run("diff", A, B, "--spec", spec, "--strict")
+    assert ran.code == 0
+    assert ran.out.endswith(f"\n\n{unifreeze.diff(before, after, spec)}\n")
+    assert "Trains from 5, and did not move:\n  blocks.mlp.weight[2]\n" in ran.out
+    assert run("diff", A, B, "--spec", spec, "--json").json["unmoved"] == [
+        {
+            "path": "blocks.mlp.weight",
+            "slice": [[[2, 3]], [[0, 3]], [[0, 3]]],
+            "group": "top",
+            "stage": {"from": 5, "until": None},
+        }
+    ]
+    assert run("diff", A, B, "--json").json["unmoved"] == []

@@ -1,12 +1,13 @@
 """What differs between two arrays, bit for bit."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from unifreeze.regions.grid import Pick, as_mask, minus, region_of
-from unifreeze.regions.intervals import Box, Intervals, where_true
+from unifreeze.regions.grid import Pick, as_mask, minus, overlap, region_of
+from unifreeze.regions.intervals import Box, Intervals, Layer, where_true
 from unifreeze.regions.region import Region
 
 # Wide copies are made of this many elements at a time.
@@ -24,11 +25,16 @@ class Difference(NamedTuple):
     """For each axis, the positions that hold a change."""
 
 
-def compare(before: np.ndarray, after: np.ndarray, trained: Region | None) -> Difference:
-    """Arrays of one rank are compared where they overlap. `trained` is a region of `after`."""
-    overlap = tuple(slice(min(pair)) for pair in zip(before.shape, after.shape, strict=True))
-    shape = after[overlap].shape
-    old, new = before[overlap].ravel(), after[overlap].ravel()
+def compare(
+    before: np.ndarray, after: np.ndarray, trained: Region | None
+) -> tuple[Difference, np.ndarray]:
+    """The difference, and for each element whether it moved.
+
+    Arrays of one rank are compared where they overlap. `trained` is a region of `after`.
+    """
+    common = tuple(slice(min(pair)) for pair in zip(before.shape, after.shape, strict=True))
+    shape = after[common].shape
+    old, new = before[common].ravel(), after[common].ravel()
     moved = np.empty(new.size, bool)
     largest, not_finite = None, 0
     for start in range(0, new.size, _CHUNK):
@@ -43,12 +49,33 @@ def compare(before: np.ndarray, after: np.ndarray, trained: Region | None) -> Di
                 largest = max(largest or 0.0, float(steps.max()))
     moved = moved.reshape(shape)
     if not (changed := int(np.count_nonzero(moved))):
-        return Difference()
+        return Difference(), moved
     frozen = changed
     if trained is not None:
-        frozen -= changed if trained.whole else int(np.sum(moved & as_mask(trained)[overlap]))
+        frozen -= changed if trained.whole else int(np.sum(moved & as_mask(trained)[common]))
     box = tuple(_runs(moved, axis) for axis in range(moved.ndim))
-    return Difference(changed, frozen, not_finite, largest, box)
+    return Difference(changed, frozen, not_finite, largest, box), moved
+
+
+def unmoved_part(region: Region, moved: np.ndarray, layer_axes: Sequence[int]) -> Region | None:
+    """What `region` has of the layers in which none of its elements moved.
+
+    `layer_axes` ascend. Without any, the array is one layer.
+    """
+    inside = moved if region.whole else moved & as_mask(region)
+    live = inside.any(axis=tuple(axis for axis in range(moved.ndim) if axis not in layer_axes))
+    if not live.any():
+        return region
+    if live.all():
+        return None
+    *outer, inner = layer_axes
+    picks = [
+        Pick((*(Layer(*at).cuts[0] for at in zip(outer, index, strict=True)), (inner, runs)))
+        for index in np.ndindex(live.shape[:-1])
+        if (runs := where_true(~live[index]))
+    ]
+    still = region_of(region.shape, picks)
+    return still and overlap(region, still)
 
 
 def frozen_beyond(shape: tuple[int, ...], other: tuple[int, ...], trained: Region | None) -> bool:

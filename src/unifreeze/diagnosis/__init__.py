@@ -1,0 +1,1 @@
+"""What a spec will do to a run, and what it has done."""

@@ -14,7 +14,7 @@ from unifreeze.backends.registry import PYTREE, all_backends, backend_named, sta
 from unifreeze.backends.state_names import guess_state
 from unifreeze.backends.walk import Visit, Walk
 from unifreeze.errors import SpecError, warn
-from unifreeze.view.leaf import EntryInfo, Leaf, LeafType, Order, Use
+from unifreeze.view.leaf import EntryInfo, Leaf, LeafType, Order, Part, Use
 from unifreeze.view.paths import Path, spelt, split_keys
 from unifreeze.view.view import View
 
@@ -78,6 +78,7 @@ def describe(walk: Walk, plain_backend: Backend | None) -> View:
             ),
             bare_is_first=backend.bare_is_first,
             trains_if_named=trains_if_named,
+            parts=addresses.parts(visit.keys[:-1]),
         )
         leaves.append(leaf)
     return View(mark_quantised(leaves))
@@ -104,6 +105,9 @@ class _Addresses:
         self._tied: dict[Keys, list[Keys]] = defaultdict(list)
         for alias, holder in walk.ties.items():
             self._tied[holder].append(alias)
+        self._parts: dict[Keys, Part] = {
+            keys: info.part for keys, info in walk.info.items() if info.part
+        }
 
     def of(self, keys: Keys) -> tuple[Path, int]:
         """The address, and how much of it leads to a sibling of `params`."""
@@ -127,6 +131,13 @@ class _Addresses:
             home = address[: collection - 1] + address[collection:] if collection else address
         above = (walk.info.get(keys[:n], _NO_INFO).momentum for n in range(len(keys), -1, -1))
         return home, next((momentum for momentum in above if momentum is not None), None)
+
+    def parts(self, keys: Keys) -> tuple[tuple[int, Part], ...]:
+        """The modules at and above `keys` that are typed as parts, by their addresses' lengths."""
+        if not self._parts:
+            return ()
+        above = (keys[:depth] for depth in range(len(keys) + 1))
+        return tuple((len(self.of(x)[0]), self._parts[x]) for x in above if x in self._parts)
 
     def aliases(self, keys: Keys) -> tuple[Path, ...]:
         if not self._tied:

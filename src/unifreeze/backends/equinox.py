@@ -14,6 +14,7 @@ from unifreeze.backends.protocol import (
     Contents,
     Keys,
     NormLayers,
+    parts_info,
     plain_keys,
     read_children,
 )
@@ -67,7 +68,7 @@ class Equinox(Backend):
         kind, info = _layer(node)
         entries = [entry._replace(kind=kind) for entry in fields.entries]
         ties = _ties(node) if isinstance(node, eqx.nn.Shared) else {}
-        return Contents(entries, fields.rebuild, ties, info=info)
+        return Contents(entries, fields.rebuild, ties, info=info | parts_info([((), node)]))
 
     def recognises_layer(self, shapes: Mapping[str, tuple[int, ...]]) -> bool:
         """The bias of a convolution is (channels, 1, 1)."""

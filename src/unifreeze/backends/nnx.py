@@ -20,6 +20,7 @@ from unifreeze.backends.protocol import (
     Keys,
     NormLayers,
     axis_names_info,
+    parts_info,
     read_children,
     read_pytree,
 )
@@ -141,7 +142,8 @@ def _read_module(module: Any) -> Contents:
     from flax import nnx
 
     graphdef, state = nnx.split(module)
-    layers = {path: _layer(node) for path, node in nnx.iter_graph(module)}
+    nodes = list(nnx.iter_graph(module))
+    layers = {path: _layer(node) for path, node in nodes}
     kinds: dict[Keys, Kind | None] = {path: kind for path, (kind, _) in layers.items()}
     entries = [
         Entry(keys, value, kinds.get(keys[:-1]), state=not isinstance(value, nnx.Param))
@@ -155,7 +157,7 @@ def _read_module(module: Any) -> Contents:
         holder = next((p for p in paths if p in held or p in kinds), paths[0])
         ties |= {path: holder for path in paths if path != holder}
     weights = (keys for keys in held if keys[-1] in ("kernel", "embedding") and keys[:-1] in layers)
-    info = {keys: layers[keys[:-1]][1] for keys in weights}
+    info = {keys: layers[keys[:-1]][1] for keys in weights} | parts_info(nodes)
     emptied = _Module(graphdef, jax.tree.structure(state, is_leaf=_is_variable), tuple(held))
     return Contents(entries, emptied.rebuild, ties, info=info, as_pytree=emptied.as_state)
 

@@ -1,7 +1,8 @@
 """What a backend is. The built-in ones have no hook that is not here."""
 
 import contextlib
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -9,6 +10,7 @@ import jax
 import numpy as np
 
 from unifreeze.view.leaf import Axis, EntryInfo, Kind, Order, Statistic
+from unifreeze.view.part_names import named_part
 
 Keys = tuple[Any, ...]
 
@@ -227,6 +229,17 @@ def read_children(node: Any) -> Contents:
 
 def plain_keys(path: Sequence[Any]) -> Keys:
     return tuple(getattr(key, _KEY_FIELDS.get(type(key), ""), key) for key in path)
+
+
+def parts_info(modules: Iterable[tuple[Keys, Any]]) -> dict[Keys, EntryInfo]:
+    """The `info` of those modules whose class, or a base of it, is named as a part of a block."""
+    return {keys: info for keys, module in modules if (info := _part_info(type(module)))}
+
+
+@functools.lru_cache(maxsize=2**10)
+def _part_info(cls: type) -> EntryInfo | None:
+    infos = (EntryInfo(part=named_part(base.__name__)) for base in cls.__mro__)
+    return next((info for info in infos if info.part), None)
 
 
 def axis_names_info(names: Any) -> dict[Keys, EntryInfo]:

@@ -15,7 +15,14 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from unifreeze.backends.protocol import SETTLED, Backend, Contents, Entry, ForeignArray, Keys
+from unifreeze.backends.protocol import (
+    SETTLED,
+    Backend,
+    Contents,
+    Entry,
+    ForeignArray,
+    parts_info,
+)
 from unifreeze.errors import SpecError, warn
 from unifreeze.text import quoted
 from unifreeze.view.leaf import Axis, EntryInfo, Kind, Statistic
@@ -154,7 +161,7 @@ def _read_module(module: Any) -> Contents:
     stored = module.state_dict(keep_vars=True) if buffers else {}
     stored_objects = set(map(id, stored.values()))
     entries = []
-    info: dict[Keys, EntryInfo] = {}
+    info = parts_info((tuple(name.split(".")) if name else (), x) for name, x in layers.items())
     for name, tensor in tensors.items():
         keys, (layer, _, own) = tuple(name.split(".")), name.rpartition(".")
         if name in buffers:

@@ -13,6 +13,7 @@ from unifreeze.view.paths import Path
 Kind = Literal["linear", "conv", "norm", "embedding"]
 Axis = Literal["in", "out", "window", "flipped"]
 Order = Literal["in_out", "out_in"]
+Part = Literal["attention", "mlp"]
 
 WEIGHT_NAMES = frozenset({"weight", "w", "kernel", "scale", "gamma", "embedding", "embeddings"})
 BIAS_NAMES = frozenset({"bias", "b", "offset", "beta"})
@@ -54,6 +55,7 @@ class EntryInfo(NamedTuple):
         momentum: For the running statistics at or under this entry, if they are `debiased`.
         groups: For a convolution, into how many groups it splits its channels. With a `"flipped"`
             window, `"in"` counts all channels and `"out"` those of one group.
+        part: For an entry that is a module, `"attention"` or `"mlp"` if its type says so.
     """
 
     axes: tuple[Axis, ...] = ()
@@ -63,6 +65,7 @@ class EntryInfo(NamedTuple):
     transient: bool = False
     momentum: float | None = None
     groups: int = 1
+    part: Part | None = None
 
 
 class Statistic(NamedTuple):
@@ -129,6 +132,8 @@ class Leaf(NamedTuple):
     """Whether only a guess keeps it from training, which a selector that names it overrules."""
     quantised_weights: int = 0
     """How many weights it stores, if it holds the values of a quantised array."""
+    parts: tuple[tuple[int, Part], ...] = ()
+    """The modules above it whose types name a part, by how many segments of `address` they have."""
 
     @property
     def can_train(self) -> bool:

@@ -19,6 +19,7 @@ import pretrained
 import pytest
 import quickstart
 import reset_layers
+import resnet
 import stylegan2
 import two_optimizers
 from flax.core import FrozenDict
@@ -185,3 +186,45 @@ def test_stochastic_reconfiguration():
     found = {name: float(x) for name, x in re.findall(r"(?m)^(\w+) +(\S+)$", output.stdout)}
     assert found["parameters"] == 8 + 4 * 2
     assert 0 <= found["after"] - found["exact"] < (found["before"] - found["exact"]) / 2
+
+
+def problems(fn, params, spec, *args, **options):
+    return unifreeze.diagnose(fn, params, spec, *args, **options).problems
+
+
+def test_diagnose_finds_nothing_in_the_small_examples():
+    key, x = jax.random.key(0), np.zeros((2, 8), np.float32)
+    params = jax.eval_shape(freeze_and_resume.net.init, key, x)
+    assert problems(freeze_and_resume.loss_fn, params, freeze_and_resume.SPEC) == []
+
+    example, mlp = two_optimizers, eqx.filter_eval_shape(two_optimizers.make_mlp)
+    assert problems(example.loss_fn, mlp, example.SPEC, transforms=example.OPTIMIZERS) == []
+
+    g, d = jax.eval_shape(stylegan2.make_networks)
+    assert problems(stylegan2.generator_loss, g, stylegan2.generator_spec(2), d, x) == []
+    assert problems(stylegan2.discriminator_loss, d, stylegan2.discriminator_spec(3), g, x, x) == []
+
+    documents = new_tokens.DocumentModel(new_tokens.OLD_TOKENS + new_tokens.NEW_TOKENS)
+    models = [
+        (documents, np.zeros((2, new_tokens.LENGTH), np.int32), new_tokens.SPEC),
+        (reset_layers.Potential(), x, "train **"),
+    ]
+    cases = [(net.apply, jax.eval_shape(net.init, key, x), x, spec) for net, x, spec in models]
+    images = np.zeros((2, quickstart.PIXELS), np.float32)
+    cases += [(*model, images, quickstart.SPEC) for model in quickstart.empty_models().values()]
+    for apply, params, inputs, spec in cases:
+        assert problems(lambda *args, f=apply: f(*args).sum(), params, spec, inputs) == []
+
+
+def test_diagnose_finds_nothing_in_the_resnet_examples():
+    params, apply = eqx.filter_eval_shape(resnet.build, "linen", 10)
+    images = np.zeros((2, 16, 16, 3), np.float32)
+
+    def loss(params, images, train):
+        logits, params = apply(params, images, train)
+        return logits.sum(), params
+
+    held = unifreeze.hold_norms(loss, pretrained.SPEC)
+    assert problems(held, params, pretrained.SPEC, images, True, has_aux=True) == []
+    staged = gradual_unfreezing.SPEC.format(first=3, second=6)
+    assert problems(loss, params, staged, images, False, has_aux=True) == []

@@ -63,7 +63,7 @@ def differentiate(
     elif sliced:
         try:
             result, dense = _rewritten(of_arrays, wholes, value_and_grad, check)
-            dense |= {i: _EVERYWHERE for i in sliced if trained[i].enclosing_box.whole}
+            dense |= {i: EVERYWHERE for i in sliced if trained[i].enclosing_box.whole}
         except (_UntraceableError, *jaxprs.NEEDS_VALUES) as error:
             # `jax.grad` accepts more than a jaxpr can hold. A real mistake is raised again below.
             reason = str(error) if isinstance(error, _UntraceableError) else _NEEDS_VALUES
@@ -75,7 +75,8 @@ def differentiate(
 
 
 _NEEDS_VALUES = "Python code that reads an array's value"
-_EVERYWHERE = "slices that together reach every row and column"
+EVERYWHERE = "slices that together reach every row and column"
+CLOSURE = "a custom derivative that closes over an array"
 
 
 class _UntraceableError(Exception):
@@ -115,5 +116,5 @@ def _rewritten(
     both, results = jax.make_jaxpr(lambda: value_and_grad(replayed), return_shape=True)()
     known = {id(value) for value in [*forward.consts, *wholes.values()]}
     if any(isinstance(c, Tracer) and id(c) not in known for c in both.consts):
-        raise _UntraceableError("a custom derivative that closes over an array")
+        raise _UntraceableError(CLOSURE)
     return jax.tree.structure(results).unflatten(jaxpr_as_fun(both)()), replay.dense

@@ -2,17 +2,15 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from unifreeze.autodiff import frozen
-from unifreeze.autodiff.arrays import split_arrays
 from unifreeze.autodiff.differentiate import Differentiated, differentiate
 from unifreeze.autodiff.scanned_axes import check_layer_axes
+from unifreeze.autodiff.shaped_call import ShapedCall, loss_and_aux
 from unifreeze.autodiff.writes import only_passed_along
 from unifreeze.backends import mutable
 from unifreeze.backends.flat import FlatModel, flatten, zero
@@ -149,18 +147,21 @@ def dense_arrays(
     """
     refuse_function_of_halves(fn, "dense_arrays")
     flat, plan = bind(params, spec, backend)
-    kinds = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
-    arguments, others = split_arrays((args, kwargs), kinds)
+    dense = dense_leaves(ShapedCall(fn, flat, (args, kwargs), has_aux), plan)
+    return {plan.view.path(i): dense[i] for i in plan.view.ordered if i in dense}
+
+
+def dense_leaves(call: ShapedCall, plan: Plan) -> dict[int, str]:
+    """What `dense_arrays` gives, by the position of each leaf."""
     dense: dict[int, str] = {}
 
     def trace(arrays: dict[int, Any], arguments: list[Any]) -> None:
-        model = replace(flat, values=[arrays.get(i, x) for i, x in enumerate(flat.values)])
-        args, kwargs = others.fill(arguments)
-        dense.update(_differentiate(fn, model, plan, args, kwargs, has_aux).dense)
+        args, kwargs = call.others.fill(arguments)
+        model = call.holding(arrays)
+        dense.update(_differentiate(call.fn, model, plan, args, kwargs, call.has_aux).dense)
 
-    arrays = {i: value for i, value in enumerate(flat.values) if isinstance(value, kinds)}
-    jax.eval_shape(trace, arrays, arguments)
-    return {plan.view.path(i): dense[i] for i in plan.view.ordered if i in dense}
+    jax.eval_shape(trace, call.arrays, call.arguments)
+    return dense
 
 
 def _differentiate(
@@ -172,10 +173,7 @@ def _differentiate(
     def of_leaves(values: list[Any]) -> tuple[Any, Any]:
         model, (own_args, own_kwargs) = flat.rebuild(values), mutable.detach((args, kwargs))
         watch = mutable.Watch((model, own_args, own_kwargs))
-        out = fn(model, *own_args, **own_kwargs)
-        if has_aux and not (isinstance(out, tuple | list) and len(out) == 2):
-            raise TypeError("with has_aux=True the function must return a pair, (loss, aux)")
-        loss, aux = out if has_aux else (out, None)
+        loss, aux = loss_and_aux(fn(model, *own_args, **own_kwargs), has_aux)
         return loss, (aux, *watch.changes())
 
     # As under `jax.grad`, a NumPy parameter becomes one that a tracer can index, frozen or not.

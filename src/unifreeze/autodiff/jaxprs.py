@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.core import Tracer
@@ -56,6 +56,26 @@ def opened(jaxpr: Any) -> tuple[Jaxpr, dict[Var, Any]]:
 def pruned(jaxpr: Jaxpr) -> Jaxpr:
     """`jaxpr` with all its inputs, but nothing that its results do not need, even inside loops."""
     return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
+
+
+class Closed(NamedTuple):
+    """A jaxpr with the values of its constants, which `opened` reads as it does JAX's own."""
+
+    jaxpr: Jaxpr
+    consts: list[Any]
+
+
+def needed_for(traced: Any, results: Collection[int]) -> Closed:
+    """`traced` with all its inputs, but only these results and what they need."""
+    jaxpr, constants = opened(traced)
+    wanted = [i in results for i in range(len(jaxpr.outvars))]
+    return Closed(dce_jaxpr(jaxpr, wanted, instantiate=True)[0], list(constants.values()))
+
+
+def inputs_read(traced: Any) -> list[bool]:
+    """For each input, whether any result is computed from it."""
+    jaxpr, _ = opened(traced)
+    return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1]
 
 
 @contextmanager
@@ -119,19 +139,19 @@ def variables(atoms: Iterable[Any]) -> list[Var]:
     return [atom for atom in atoms if not isinstance(atom, Literal)]
 
 
-def _held(eqn: JaxprEqn) -> Iterator[Any]:
+def held(eqn: JaxprEqn) -> Iterator[Any]:
     """The jaxprs among `eqn`'s settings, open or closed."""
     for param in parameters(eqn).values():
         for value in param if isinstance(param, tuple) else [param]:
             # A traced function holds a closed jaxpr, and that an open one.
-            for held in (value, getattr(value, "jaxpr", None)):
-                if isinstance(getattr(held, "jaxpr", held), Jaxpr):
-                    yield held
+            for found in (value, getattr(value, "jaxpr", None)):
+                if isinstance(getattr(found, "jaxpr", found), Jaxpr):
+                    yield found
                     break
 
 
 def inside(eqn: JaxprEqn) -> Iterator[Jaxpr]:
-    return (getattr(held, "jaxpr", held) for held in _held(eqn))
+    return (getattr(found, "jaxpr", found) for found in held(eqn))
 
 
 def constants_read(eqns: Sequence[JaxprEqn], constants: dict[Var, Any]) -> Iterator[Any]:
@@ -142,9 +162,9 @@ def constants_read(eqns: Sequence[JaxprEqn], constants: dict[Var, Any]) -> Itera
                 yield from [atom.val] if getattr(atom.aval, "shape", ()) else []
             elif atom in constants:
                 yield constants[atom]
-        for held in _held(eqn):
-            inner = getattr(held, "jaxpr", held)
-            known = zip(inner.constvars, getattr(held, "consts", ()), strict=False)
+        for found in held(eqn):
+            inner = getattr(found, "jaxpr", found)
+            known = zip(inner.constvars, getattr(found, "consts", ()), strict=False)
             yield from constants_read(inner.eqns, dict(known))
 
 

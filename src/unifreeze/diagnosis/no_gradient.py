@@ -1,0 +1,59 @@
+"""What trains and can get no gradient."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from unifreeze.autodiff.traced_step import TracedStep
+from unifreeze.diagnosis.short_selectors import listed, rule_for, selectors_for
+from unifreeze.planning.plan import Plan
+from unifreeze.regions.grid import minus, overlap
+from unifreeze.regions.intervals import where_true
+from unifreeze.regions.region import Region
+
+_UNREAD = "the loss is not computed from it. Use it in the loss"
+_STOPPED = (
+    "the loss reads it only through stop_gradient, a comparison, an argmax, a cast to integers, a "
+    "factor of zero or a custom derivative that gives none. Let the gradient pass"
+)
+_OTHER_PARTS = "only other parts of the same arrays reach the loss. Check the slices of both"
+
+
+def without_gradient(step: TracedStep, plan: Plan) -> Iterator[str]:
+    """One problem for each cause."""
+    found: dict[str, dict[int, Region]] = {_UNREAD: {}, _STOPPED: {}, _OTHER_PARTS: {}}
+    for i, reached in step.gradients().items():
+        trained = plan.trained[i]
+        if trained is None or not trained.size:
+            continue
+        if not reached.any():
+            found[_STOPPED if i in step.read else _UNREAD][i] = trained
+        elif not reached.all() and (missed := _missed(plan, i, trained, reached)):
+            found[_OTHER_PARTS][i] = missed
+    for cause, regions in found.items():
+        if selectors := selectors_for(plan.outline, regions):
+            yield (
+                f"no gradient can reach what trains in {listed(selectors)}: {cause}, or "
+                f"{rule_for('freeze', selectors)}."
+            )
+
+
+def _missed(plan: Plan, i: int, trained: Region, reached: np.ndarray) -> Region | None:
+    """The layers, and the rows of a slice, that get no gradient.
+
+    It is usual for a batch to leave rows unread in an array that trains as a whole, such as a table
+    of positions. So an axis that is neither cut nor a stack's counts only if nothing is reached.
+    """
+    rank = len(trained.shape)
+
+    def reached_along(axes: set[int]) -> Region:
+        box = []
+        for axis, length in enumerate(trained.shape):
+            flags = reached.any(tuple(other for other in range(rank) if other != axis))
+            box.append(where_true(np.broadcast_to(flags | (axis not in axes), length)))
+        return Region(trained.shape, (tuple(box),))
+
+    if overlap(trained, reached_along(set(range(rank)))) is None:
+        return trained
+    stacks = plan.outline.stacks.of(plan.view.node(i)).stacks
+    return minus(trained, [reached_along({*trained.cut_axes, *(x.axis % rank for x in stacks)})])

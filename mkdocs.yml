@@ -35,6 +35,9 @@ nav:
       - precision.md
       - sharding.md
       - other-libraries.md
+  - Seeing what a spec does:
+      - diagnose.md
+      - watching.md
   - Weights and settings:
       - weights.md
       - porting.md

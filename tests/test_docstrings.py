@@ -14,6 +14,7 @@ FUNCTIONS = [
     *filter(inspect.isfunction, (getattr(unifreeze, name) for name in unifreeze.__all__)),
     *(getattr(Spec, name) for name in vars(Spec) if not name.startswith("_")),
     Plan.at,
+    Plan.rows,
     check_backend,
 ]
 each = pytest.mark.parametrize("function", FUNCTIONS, ids=lambda function: function.__qualname__)
@@ -31,9 +32,10 @@ def test_the_example_runs(function, own_registry):
 @each
 def test_the_sections_fit_the_signature(function):
     text, signature = inspect.getdoc(function), inspect.signature(function)
-    introduction, _, arguments = re.split(r"\n\n(?:Examples|Args):\n", text)
+    introduction, rest = text.split("\n\nExamples:\n")
     assert "\n\n" in introduction
-    arguments, has_returns, _ = arguments.partition("\n\nReturns:\n")
+    rest, has_returns, _ = rest.partition("\n\nReturns:\n")
+    arguments = rest.partition("\n\nArgs:\n")[2]
     documented = re.findall(r"^    \**(\w+):", arguments, re.MULTILINE)
     assert documented == [name for name in signature.parameters if name != "self"]
     assert bool(has_returns) == (signature.return_annotation is not None)

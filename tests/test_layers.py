@@ -27,6 +27,7 @@ MAY_IMPORT = {
     "spec_writer": PLANNING,
     "importers": PLANNING | {"spec_writer"},
     "porting": PLANNING | {"spec_writer", "importers", "weights"},
+    "diagnosis": PLANNING | {"train", "autodiff", "weights"},
     "testing": PLANNING | {"train", "autodiff", "weights"},
 }
 ON_TOP = {"cli", "old_pickles", "__init__", "__main__"}

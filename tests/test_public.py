@@ -13,7 +13,7 @@ import unifreeze.testing
 PINNED = Path(__file__).with_name("public_api.txt")
 METHODS = {
     unifreeze.Spec: ["parse", "load", "at", "from_mask", "from_dialect"],
-    unifreeze.Plan: ["at"],
+    unifreeze.Plan: ["at", "rows"],
     unifreeze.Backend: [n for n, x in vars(unifreeze.Backend).items() if inspect.isfunction(x)],
     unifreeze.ForeignArray: ["read", "like", "copy"],
     unifreeze.NormLayers: ["held", "has_parameters"],
@@ -32,7 +32,7 @@ def surface():
         value = getattr(unifreeze, name)
         if value in METHODS:
             yield from (signature(f"{name}.{m}", getattr(value, m)) for m in METHODS[value])
-        elif name.endswith(("Error", "Warning", "Report", "Summary", "SpecLike")):
+        elif name.endswith(("Error", "Warning", "Report", "Summary", "Diagnosis", "SpecLike")):
             yield name  # These are for annotations and `except`; users do not call them.
         else:
             yield signature(name, value)
@@ -56,6 +56,14 @@ def test_documented_attributes():
         (unifreeze.plan(params, ""), "groups"),
         (unifreeze.transfer(params, params)[1], "copied reset grown unused"),
         (unifreeze.carry_state(state, state, params, None, None)[1], "kept dropped new notes"),
+        (
+            unifreeze.diff(params, {"head": {"kernel": np.zeros((2, 2), "f")}}, ""),
+            "moved frozen_moved unmoved unmatched",
+        ),
+        (
+            unifreeze.diagnose(lambda p: p["head"]["kernel"].sum(), params, ""),
+            "problems peak_bytes frozen_bytes trained_bytes optimizer_bytes temporary_bytes",
+        ),
         (unifreeze.Backend, "module layout bare_is_first"),
     ]:
         assert [name for name in names.split() if not hasattr(value, name)] == []

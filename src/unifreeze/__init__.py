@@ -5,6 +5,9 @@ from unifreeze.autodiff.on_parts import on_parts
 from unifreeze.autodiff.precompute import precompute
 from unifreeze.backends.protocol import Backend, Contents, Entry, ForeignArray, NormLayers
 from unifreeze.backends.registry import register_backend
+from unifreeze.diagnosis.diagnose import Diagnosis, diagnose
+from unifreeze.diagnosis.diff import DiffReport, diff
+from unifreeze.diagnosis.norms import norms
 from unifreeze.errors import (
     CheckpointError,
     MismatchError,
@@ -26,6 +29,7 @@ from unifreeze.train.norms import hold_norms
 from unifreeze.train.optimizer import optimizer
 from unifreeze.train.partition import combine, partition, stop_gradient
 from unifreeze.train.precision import cast_frozen
+from unifreeze.train.reset import reset_group
 from unifreeze.train.sharding import state_shardings
 from unifreeze.train.updates import apply_updates
 from unifreeze.view.leaf import EntryInfo, Statistic
@@ -40,6 +44,8 @@ __all__ = [
     "CarryReport",
     "CheckpointError",
     "Contents",
+    "Diagnosis",
+    "DiffReport",
     "Entry",
     "EntryInfo",
     "ForeignArray",
@@ -61,11 +67,14 @@ __all__ = [
     "cast_frozen",
     "combine",
     "dense_arrays",
+    "diagnose",
+    "diff",
     "from_torch",
     "grad",
     "hold_norms",
     "labels",
     "mask",
+    "norms",
     "on_parts",
     "optimizer",
     "param_groups",
@@ -75,6 +84,7 @@ __all__ = [
     "port",
     "precompute",
     "register_backend",
+    "reset_group",
     "restore",
     "save",
     "state_shardings",

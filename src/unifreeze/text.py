@@ -36,3 +36,12 @@ def table(rows: Sequence[Sequence[str]], right: int | None = None) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     form = "  ".join(f"{{:{'>' if i == right else '<'}{width}}}" for i, width in enumerate(widths))
     return [form.format(*row).rstrip() for row in rows]
+
+
+def in_units(count: float) -> str:
+    """A number of bytes, as in `1.5 GB`."""
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.95:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:,.1f} TB"

@@ -442,3 +442,18 @@ def test_the_work_is_linear(make):
         return len(counted)
 
     assert calls(40) < 4.4 * calls(10)
+
+
+def test_defined_roles_meet_a_part_that_is_less_than_a_module():
+    params = model(BERT)
+    expected = chosen(params, "train **.attention.{self,output.dense}")
+    assert chosen(params, "@linear = @linear, head; train @attention.@linear") == expected
+    expected = chosen(params, "train layers.0.output.dense")
+    assert chosen(params, "@mlp = @mlp, head; train layers.0.output.@mlp") == expected
+
+
+def test_the_summary_pins_a_part_that_is_less_than_a_module():
+    params = model(BERT)
+    line = str(unifreeze.summary(params, "train @mlp")).splitlines()[-1].strip()
+    assert line.startswith("@mlp = ")
+    assert chosen(params, f"{line}; train @mlp") == chosen(params, "train @mlp")

@@ -103,7 +103,7 @@ def test_numbers_that_look_like_a_list_get_both_spellings(selector, now, as_list
     "spec", ["freeze ** except embed.weight[3,7]", "@new = embed.weight[3,7]; train @new"]
 )
 def test_the_warning_reaches_every_selector(spec):
-    with pytest.warns(SpecWarning, match=re.escape("'embed.weight[3], embed.weight[7]'")):
+    with pytest.warns(SpecWarning, match=re.escape("'embed.weight[[3, 7]]'")):
         unifreeze.plan(PARAMS, spec)
 
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from unifreeze.view.leaf import Axis, EntryInfo, Kind, Order, Statistic
-from unifreeze.view.part_names import named_part
+from unifreeze.view.parts.names import named_part
 
 Keys = tuple[Any, ...]
 

@@ -87,4 +87,5 @@ def _row(row: Row, rules: Rules) -> dict[str, Any]:
         "rule": None if row.rule is None else str(rules.rules[row.rule]),
         "rates": sorted(row.rates),
         "from": row.stage.start,
+        **({"until": row.stage.stop} if row.stage.ends else {}),
     }

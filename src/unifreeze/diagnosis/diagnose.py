@@ -20,7 +20,7 @@ from unifreeze.errors import SpecError
 from unifreeze.planning.arguments import TAKES_HALVES
 from unifreeze.planning.plan import Plan, SpecLike, bind
 from unifreeze.regions.region import Region
-from unifreeze.text import printable, table
+from unifreeze.text import in_units, printable, table
 from unifreeze.train.master import master_dtype
 from unifreeze.train.optimizer import Transform, optimizer
 from unifreeze.train.partition import partition
@@ -83,19 +83,11 @@ class Diagnosis:
             "optimizer": self.optimizer_bytes,
             "temporary": self.temporary_bytes,
         }
-        rows = [(f"  {name}", _in_units(size)) for name, size in parts.items()]
-        memory = table([("Peak of a step", _in_units(self.peak_bytes)), *rows], right=1)
+        rows = [(f"  {name}", in_units(size)) for name, size in parts.items()]
+        memory = table([("Peak of a step", in_units(self.peak_bytes)), *rows], right=1)
         return "\n".join([heading, *(f"- {text}" for text in self.problems), "", *memory])
 
     __repr__ = __str__
-
-
-def _in_units(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.95:
-            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1000
-    return f"{count:,.1f} TB"
 
 
 def diagnose(

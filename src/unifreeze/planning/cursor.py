@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeVar
 from unifreeze.regions.intervals import Cuts
 from unifreeze.spec.syntax import Selector, Step
 from unifreeze.view.blocks import Block
+from unifreeze.view.excerpt import Excerpt, whole_nodes
 from unifreeze.view.node import Family, Node
 
 T = TypeVar("T")
@@ -115,7 +116,19 @@ def outermost(cursors: list[Cursor]) -> list[Cursor]:
 
 def narrow(cursors: list[Cursor], scope: Cursor) -> list[Cursor]:
     """The parts of `cursors` that lie within `scope`."""
+    if isinstance(scope.node, Excerpt):
+        return [x for node in whole_nodes(scope.node) for x in narrow(cursors, scope.to(node))]
     above = set(scope.node.lineage())
+    # Where the scope is only a part of an excerpt's module, the excerpt counts node by node.
+    cursors = [
+        cursor._replace(node=node)
+        for cursor in cursors
+        for node in (
+            whole_nodes(cursor.node)
+            if cursor.node.parent in above and cursor.node.parent is not scope.node
+            else [cursor.node]
+        )
+    ]
     return [
         cursor._replace(
             node=scope.node if cursor.node in above else cursor.node,

@@ -12,8 +12,8 @@ from unifreeze.regions.intervals import Cuts, cuts_meet
 from unifreeze.spec.syntax import Role, Selector
 from unifreeze.text import quoted
 from unifreeze.view.blocks import Run
-from unifreeze.view.depths import STEM, Depths, Part
-from unifreeze.view.layer_signs import Shapes
+from unifreeze.view.depths.finder import STEM, Depths, Part
+from unifreeze.view.depths.signs import Shapes
 from unifreeze.view.node import Node
 
 _BLOCKS = Role("blocks")

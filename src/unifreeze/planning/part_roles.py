@@ -1,17 +1,15 @@
 """The roles for the parts of a block: `@attention`, `@mlp`, `@experts` and `@router`."""
 
 import re
-import weakref
 from collections.abc import Iterable, Sequence
 
 from unifreeze.planning.cursor import Cursor, Refusal
 from unifreeze.spec.syntax import Name, Role
 from unifreeze.text import quoted
 from unifreeze.view.excerpt import Excerpt, whole_nodes
-from unifreeze.view.findings import Doubt, Findings
 from unifreeze.view.node import Node
 from unifreeze.view.outline import Outline
-from unifreeze.view.parts import Parts
+from unifreeze.view.parts.findings import Doubt, Findings
 
 PARTS = ("attention", "experts", "mlp", "router")
 
@@ -22,12 +20,11 @@ _MISSING = {
     "router": "there is no router of experts",
 }
 _LONGEST_LINE = 800
-_READ: weakref.WeakKeyDictionary[Outline, dict[str, Findings]] = weakref.WeakKeyDictionary()
 
 
 def parts(outline: Outline, cursor: Cursor, role: Role) -> list[Cursor]:
     """A cursor on each such part at or under `cursor`. Raises `Refusal` if any is in doubt."""
-    findings, scope = _findings(outline)[role.name], cursor.node
+    findings, scope = outline.parts[role.name], cursor.node
     if doubt := findings.doubt_about(scope):
         raise _in_doubt(findings, doubt, role)
     found = findings.within(scope)
@@ -43,22 +40,6 @@ def parts(outline: Outline, cursor: Cursor, role: Role) -> list[Cursor]:
 
 def _is_listed(node: Node, role: Role) -> bool:
     return role.name == "experts" and isinstance(node, Excerpt) and "" in node.families
-
-
-def _findings(outline: Outline) -> dict[str, Findings]:
-    """The whole model is read once, so that a part is the same wherever a selector comes from."""
-    if outline not in _READ:
-        read = Parts(outline.stacks, outline.kinds)
-        mixtures = read.mixtures
-        outline.stacks.declared = {**outline.stacks.declared, **mixtures.bare_stacks}
-        found = (
-            read.findings["attention"],
-            mixtures.experts,
-            read.findings["mlp"],
-            mixtures.routers,
-        )
-        _READ[outline] = dict(zip(PARTS, found, strict=True))
-    return _READ[outline]
 
 
 def _in_doubt(findings: Findings, doubt: Doubt, role: Role) -> Refusal:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from unifreeze.errors import SpecError
 from unifreeze.planning.inferences import Inferences
+from unifreeze.planning.part_roles import selectors
 from unifreeze.planning.pieces import treatment
 from unifreeze.planning.plan import Plan
 from unifreeze.planning.resolve import resolve
@@ -71,7 +72,8 @@ def _candidates(view: View, inferred: Inferences) -> Iterator[tuple[str, list[st
     for name, nodes in {"stem": inferred.stem, **inferred.parts}.items():
         if nodes:
             layers = _layers(view, list(nodes))
-            yield f"@{name}", [f"@{name} = {names}" for names in _selections(view, layers)]
+            options = sorted([*_selections(view, layers), selectors(nodes)], key=len)
+            yield f"@{name}", [f"@{name} = {names}" for names in options]
     for kind, leaves in inferred.kinds.items():
         if not all(_says(view, leaf, kind) for leaf in leaves):
             nodes = _layers(view, list(leaves))

@@ -10,7 +10,7 @@ from unifreeze.planning.spelling import changed_definition, offer
 from unifreeze.spec.syntax import Role, Selection, Selector
 from unifreeze.text import quoted
 from unifreeze.view.blocks import Run
-from unifreeze.view.depths import STEM, Depths, Part
+from unifreeze.view.depths.finder import STEM, Depths, Part
 from unifreeze.view.node import Node
 from unifreeze.view.outline import Outline
 

@@ -21,8 +21,8 @@ from unifreeze.regions.intervals import Cuts, clip
 from unifreeze.regions.region import Region
 from unifreeze.spec.syntax import FROZEN, Role, Selector, Stage
 from unifreeze.view.blocks import Run
-from unifreeze.view.depths import STEM, Depths, Part
-from unifreeze.view.layer_signs import is_named_resizing
+from unifreeze.view.depths.finder import STEM, Depths, Part
+from unifreeze.view.depths.signs import is_named_resizing
 from unifreeze.view.node import Node
 from unifreeze.view.paths import common_prefix, spelt
 

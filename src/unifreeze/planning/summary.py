@@ -9,7 +9,7 @@ from unifreeze.planning.pins import pins
 from unifreeze.planning.plan import Plan, SpecLike, bind_whole_or_half
 from unifreeze.planning.rows import Row, other_rows, parameter_rows
 from unifreeze.planning.strip import strip
-from unifreeze.text import printable, table
+from unifreeze.text import in_units, printable, table
 from unifreeze.view.leaf import Leaf
 
 _HEADER = ("path", "group", "kind", "size", "rule")
@@ -94,16 +94,16 @@ class Summary:
         total = max(1, self.trainable + self.frozen)
         width = len(f"{total:,}")
         lines = [
-            f"{name:<9}  {count:>{width},}  {count / total:6.1%}  {_bytes(stored)}"
+            f"{name:<9}  {count:>{width},}  {count / total:6.1%}  {in_units(stored)}"
             for name, count, stored in (
                 ("trainable", self.trainable, self.trainable_bytes),
                 ("frozen", self.frozen, self.frozen_bytes),
             )
         ]
         if self._saved_bytes:
-            lines[1] += f" ({_bytes(self._saved_bytes)} saved against float32)"
+            lines[1] += f" ({in_units(self._saved_bytes)} saved against float32)"
         if self._other_bytes:
-            lines.append(f"state and fixed leaves: {_bytes(self._other_bytes)}")
+            lines.append(f"state and fixed leaves: {in_units(self._other_bytes)}")
         return lines
 
 
@@ -153,11 +153,3 @@ def _itemsize(leaf: Leaf) -> int:
 
 def _shortened(text: str) -> str:
     return text if len(text) <= 60 else text[:57] + "..."
-
-
-def _bytes(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.95:
-            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1000
-    return f"{count:,.1f} TB"

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from unifreeze.view import part_names as names
 from unifreeze.view.excerpt import Excerpt
-from unifreeze.view.findings import Doubt, Findings
 from unifreeze.view.leaf import Part
 from unifreeze.view.node import Node
-from unifreeze.view.part_modules import Modules
-from unifreeze.view.part_shapes import Shapes
+from unifreeze.view.parts import names
+from unifreeze.view.parts.findings import Doubt, Findings
+from unifreeze.view.parts.modules import Modules
+from unifreeze.view.parts.shapes import Shapes
 
 _ENDS = frozenset({"output", "post"})
 

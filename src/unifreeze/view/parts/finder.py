@@ -4,17 +4,17 @@ One walk takes the modules that are named or typed as a part, and then the layer
 block. What is left of each block must be plainly neither, or there is a doubt.
 """
 
-from unifreeze.view import part_names as names
-from unifreeze.view.bare_layers import BareLayers
 from unifreeze.view.excerpt import without
-from unifreeze.view.experts import Mixtures
-from unifreeze.view.findings import Findings
 from unifreeze.view.kinds import Kinds
 from unifreeze.view.leaf import Part
-from unifreeze.view.leftovers import BlockRecord, Leftovers
 from unifreeze.view.node import Node, number, stem_of
-from unifreeze.view.part_modules import Modules
-from unifreeze.view.part_shapes import Shapes
+from unifreeze.view.parts import names
+from unifreeze.view.parts.bare_layers import BareLayers
+from unifreeze.view.parts.experts import Mixtures
+from unifreeze.view.parts.findings import Findings
+from unifreeze.view.parts.leftovers import BlockRecord, Leftovers
+from unifreeze.view.parts.modules import Modules
+from unifreeze.view.parts.shapes import Shapes
 from unifreeze.view.stack_names import counted_by_word
 from unifreeze.view.stacks import Stacks
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from unifreeze.view.kinds import Kinds
 from unifreeze.view.leaf import LeafType, output_axis
 from unifreeze.view.node import Node
-from unifreeze.view.part_names import layer_of_array, words
+from unifreeze.view.parts.names import layer_of_array, words
 from unifreeze.view.stack_names import is_norm_name
 from unifreeze.view.view import View
 

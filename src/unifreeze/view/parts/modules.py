@@ -2,11 +2,11 @@
 
 import functools
 
-from unifreeze.view import part_names as names
-from unifreeze.view.experts import Mixtures
 from unifreeze.view.leaf import Part
 from unifreeze.view.node import Node
-from unifreeze.view.part_shapes import Shapes
+from unifreeze.view.parts import names
+from unifreeze.view.parts.experts import Mixtures
+from unifreeze.view.parts.shapes import Shapes
 from unifreeze.view.view import View, shared_chain
 
 

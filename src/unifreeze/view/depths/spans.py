@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from unifreeze.view.layer_signs import (
+from unifreeze.view.depths.signs import (
     Shapes,
     Side,
     is_named_batch_norm,

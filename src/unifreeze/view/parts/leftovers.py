@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from unifreeze.view import part_names as names
-from unifreeze.view.bare_layers import BareLayers
 from unifreeze.view.node import Node
-from unifreeze.view.part_shapes import Shapes
+from unifreeze.view.parts import names
+from unifreeze.view.parts.bare_layers import BareLayers
+from unifreeze.view.parts.shapes import Shapes
 
 
 @dataclass

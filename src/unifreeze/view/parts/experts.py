@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from unifreeze.view import part_names as names
 from unifreeze.view.excerpt import Excerpt, as_list, whole_nodes
-from unifreeze.view.findings import Doubt, Findings
 from unifreeze.view.node import Family, Node, holding_parameters
-from unifreeze.view.part_shapes import Shapes
+from unifreeze.view.parts import names
+from unifreeze.view.parts.findings import Doubt, Findings
+from unifreeze.view.parts.shapes import Shapes
 from unifreeze.view.stack_shapes import Array
 from unifreeze.view.stacks import Stack, Stacks
 

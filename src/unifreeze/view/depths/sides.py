@@ -7,7 +7,7 @@ order of a container that keeps one.
 import functools
 from collections.abc import Collection, Sequence
 
-from unifreeze.view.layer_signs import (
+from unifreeze.view.depths.signs import (
     Shapes,
     Side,
     is_named_batch_norm,
@@ -18,9 +18,9 @@ from unifreeze.view.layer_signs import (
     side_by_name,
     words,
 )
+from unifreeze.view.depths.spans import Spans
 from unifreeze.view.node import Node, number, stem_of
 from unifreeze.view.outline import Outline
-from unifreeze.view.spans import Spans
 
 Verdicts = dict[Node, Side | None]
 

@@ -11,11 +11,11 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from unifreeze.regions.intervals import Cuts, cuts_in_rank, merged
-from unifreeze.view.layer_signs import Shapes, Side, is_named_head
+from unifreeze.view.depths.sides import Sides
+from unifreeze.view.depths.signs import Shapes, Side, is_named_head
+from unifreeze.view.depths.spans import Spans
 from unifreeze.view.node import Node, number, stem_of
 from unifreeze.view.outline import Outline
-from unifreeze.view.sides import Sides
-from unifreeze.view.spans import Spans
 
 STEM = -1
 

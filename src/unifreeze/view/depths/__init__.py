@@ -1,0 +1,1 @@
+"""How deep in a model each layer lies, from the stem to the head."""

@@ -1,0 +1,1 @@
+"""The parts of blocks: attention, MLPs, experts and their routers."""

@@ -1,3 +1,5 @@
+import gc
+
 import jax
 import pytest
 
@@ -6,6 +8,11 @@ from unifreeze.backends import registry
 jax.config.update("jax_num_cpu_devices", 8)
 # A GPU multiplies float32 in fewer bits by default, which would hide real disagreements.
 jax.config.update("jax_default_matmul_precision", "highest")
+# These three save a fifth of the suite's time, and change no result. Source lines in compiled
+# programs are only for profilers, and full collections would go over all the imported libraries.
+jax.config.update("jax_include_full_tracebacks_in_locations", False)
+jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(100_000, 50, 100)
 
 
 def pytest_addoption(parser):

@@ -79,6 +79,29 @@ def test_a_half_needs_a_plan():
     assert len(jax.tree.leaves(unifreeze.optimizer(None, "", optax.adam(1)).init(whole))) == 5
 
 
+def test_other_parts_of_a_model_are_refused_too():
+    spec, sgd = "freeze blocks[-1]", optax.sgd(1)
+    listed = {"blocks": [{"W": jnp.ones((2, 2))} for _ in range(3)]}
+    stacked = {"blocks": {"kernel": jnp.ones((4, 2, 2)), "bias": jnp.ones((4, 2))}}
+    for model in (listed, stacked, zoo.build("mlp", "nnx").params):
+        with pytest.raises(SpecError, match="only a part of the model"):
+            unifreeze.optimizer(None, spec, sgd).init(unifreeze.partition(model, spec)[0])
+    masked = optax.masked(unifreeze.optimizer(None, spec, sgd), {"blocks": [True, True, False]})
+    with pytest.raises(SpecError, match=r"'blocks\.2' is masked"):
+        masked.init(listed)
+
+
+def test_a_filtered_model_that_has_lost_its_tie_is_refused_and_the_fix_works():
+    key = jax.random.key(0)
+    layers = eqx.nn.Embedding(3, 2, key=key), eqx.nn.Linear(2, 3, use_bias=False, key=key)
+    tied = eqx.nn.Shared(layers, lambda x: x[1].weight, lambda x: x[0].weight)
+    arrays = eqx.filter(tied, eqx.is_array)
+    with pytest.raises(SpecError, match="the model or its shapes in place of None"):
+        unifreeze.optimizer(None, "", optax.trace(0.9)).init(arrays)
+    state = unifreeze.optimizer(tied, "", optax.trace(0.9)).init(arrays)
+    assert [x.shape for x in jax.tree.leaves(state)] == [(3, 2)]
+
+
 @pytest.mark.parametrize("config", [ml_collections.ConfigDict, ml_collections.FrozenConfigDict])
 def test_a_config_dict_is_a_spec_and_a_dict_of_optimizers(config):
     params = noise(SHAPES)
@@ -140,3 +163,15 @@ def test_a_reset_reaches_every_stage_and_keeps_the_runs_step():
         unifreeze.reset_group(state, state, params, SPEC, "mew")
     with pytest.raises(SpecError, match="states of one optimizer"):
         unifreeze.reset_group(state, optax.adam(1).init(params), params, SPEC, "new")
+
+
+def test_a_count_that_serves_all_groups_is_reset_only_if_there_is_one_group():
+    params, before = noise(SHAPES), optax.scale_by_adam()
+    fresh = unifreeze.optimizer(params, SPEC, ADAMS, before=before).init(params)
+    with pytest.raises(SpecError, match="one step count for all groups"):
+        unifreeze.reset_group(fresh, fresh, params, SPEC, "new")
+    fresh = unifreeze.optimizer(params, "train head", optax.sgd(1), before=before).init(params)
+    used = jax.tree.map(lambda x: np.ones_like(x), fresh)
+    state = unifreeze.reset_group(used, fresh, params, "train head", "train")
+    assert_same_bits(state.before, fresh.before)
+    assert state.step == 1

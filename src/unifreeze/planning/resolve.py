@@ -102,9 +102,11 @@ def _check_tie(first: Node, theirs: Pieces, second: Node, ours: Pieces) -> None:
     if treatment(theirs) != treatment(ours):
         raise SpecError(
             f"'{first}' and '{second}' are tied, so they are one parameter, but the rules treat "
-            f"them differently ({_labels(theirs)} and {_labels(ours)}). Name both in one rule."
+            f"them differently ({_in_words(theirs)} and {_in_words(ours)}). Name both in one "
+            "rule."
         )
 
 
-def _labels(pieces: Pieces) -> str:
-    return " + ".join(dict.fromkeys(piece.label for piece in pieces))
+def _in_words(pieces: Pieces) -> str:
+    ways = (f"{x.label}{f' x{x.rate:g}' if x.rate != 1 else ''} {x.stage}".rstrip() for x in pieces)
+    return " + ".join(dict.fromkeys(ways))

@@ -125,7 +125,8 @@ class RuleMatches:
                 f"'{change}' reaches nothing that trains",
                 change.span,
                 f"It changes only what the rules before it train, and '{next(iter(picks))}' does "
-                "not train there. Move it down, or write 'train' in place of 'set'.",
+                "not train there. Move it down, or write 'train' in place of 'set'. If that is "
+                "meant, write 'set?'.",
             )
 
     def _last_change_applies(self, node: Node) -> bool:

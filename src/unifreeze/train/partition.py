@@ -12,6 +12,7 @@ from unifreeze.planning.guessed_layers import guessed_layers
 from unifreeze.planning.halves import Around, Halves, Remainder, Rounded  # Pickles look here too.
 from unifreeze.planning.plan import SpecLike, bind
 from unifreeze.regions.region import Region
+from unifreeze.train.half_signs import mark_as_half
 from unifreeze.train.master import master_dtype, needs_copy
 from unifreeze.view.leaf import LeafType
 
@@ -56,11 +57,14 @@ def partition(
             frozen[i] = None if dtype is None else Rounded(dtype)
         else:
             frozen[i] = Around(value, region, dtype, guesses.get(i))
+            mark_as_half(trainable[i])
     if flat.structure.is_pytree:
         return flat.rebuild(trainable), flat.rebuild(frozen)
     positions = (None if region is None else i for i, region in enumerate(plan.trained))
     holes = tuple(jax.tree.leaves(flat.structure.fill(positions, as_pytree=True)))
     own = flat.structure.fill(iter(trainable), as_pytree=True)
+    if any(x.is_ordinary and not plan.trained[i] for i, x in enumerate(flat.view.leaves)):
+        mark_as_half(own)
     return own, Remainder(frozen, flat.structure, holes)
 
 

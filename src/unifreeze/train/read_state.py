@@ -193,8 +193,8 @@ class StateReader:
         state, spec = self._names
         return SpecError(
             f"{state} does not fit these parameters and {spec}: {how}. Pass the spec "
-            "that its optimizer was built with, or None for a plain optax optimizer, and restore "
-            "a checkpoint into the structure that this optimizer's init gives."
+            "that its optimizer was built with (to carry_state, None for a plain optax optimizer), "
+            "and restore a checkpoint into the structure that this optimizer's init gives."
         )
 
 

@@ -9,6 +9,7 @@ from unifreeze.errors import SpecError
 from unifreeze.planning.plan import Plan, SpecLike, bind_whole_or_half
 from unifreeze.regions.grid import union
 from unifreeze.regions.region import Region
+from unifreeze.spec.syntax import FROZEN
 from unifreeze.text import did_you_mean
 from unifreeze.train.read_state import Regions, StateReader, StateTuple
 from unifreeze.train.trained_trees import put_part, take_part
@@ -57,15 +58,16 @@ def reset_group(
     regions = _regions_of(group, plan)
     if _layout(state) != _layout(fresh):
         raise SpecError(
-            "state and fresh must be states of one optimizer: pass tx.init(params) as fresh. "
-            "To change the spec or the optimizer, use carry_state."
+            "state and fresh must be states of one optimizer: pass tx.init(params) as fresh, or "
+            "where an object holds the state, that of a new such object. To change the spec or "
+            "the optimizer, use carry_state."
         )
     kept, new = (StateReader(x, params, plan, ("state", "spec")) for x in (state, fresh))
     for record, fresh_record in zip(kept.all, new.all, strict=True):
         if record.scope.group == group:
             _reset_all(record, fresh_record)
         elif record.scope.group is None:
-            _reset_share(record, fresh_record, regions, plan)
+            _reset_share(record, fresh_record, group, regions, plan)
     return kept.rebuild()
 
 
@@ -92,9 +94,20 @@ def _reset_all(record: StateTuple, fresh: StateTuple) -> None:
             cell.value = fresh.moments[i][name].value
 
 
-def _reset_share(record: StateTuple, fresh: StateTuple, regions: Regions, plan: Plan) -> None:
-    """For what serves all groups, such as the master copies. Its counters stay."""
-    for i in record.moments.keys() & regions.keys():
+def _reset_share(
+    record: StateTuple, fresh: StateTuple, group: str, regions: Regions, plan: Plan
+) -> None:
+    """For what serves all groups, such as the master copies."""
+    reached = record.moments.keys() & regions.keys()
+    if reached and ("count",) in record.shared:
+        if any(piece.label not in (group, FROZEN) for own in plan.pieces for piece in own):
+            raise SpecError(
+                f"{record} has one step count for all groups, which would be wrong for the one "
+                "that starts afresh. Put that transformation inside each group."
+            )
+        _reset_all(record, fresh)
+        return
+    for i in reached:
         held = record.scope.regions[i]
         for name, cell in record.moments[i].items():
             new = fresh.moments[i][name].value

@@ -3,17 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
-
 from unifreeze.backends.flat import flatten
 from unifreeze.errors import MismatchError, SpecError
 from unifreeze.planning.plan import Plan, fitted, is_trainable_half
 from unifreeze.train.by_group import Optimizer, is_placeholder
-from unifreeze.view.stack_names import NORM_LAYER
+from unifreeze.train.half_signs import refuse_part_of_model
 from unifreeze.view.view import View
-
-# Layers may have `None` for a bias or a norm's scale, but not for these.
-_ALWAYS_THERE = ("kernel", "w", "weight")
 
 
 class Unbound:
@@ -45,7 +40,7 @@ class Unbound:
     def _bound_to(self, tree: Any, view: View) -> Optimizer:
         if view not in self._built:
             if not self._has_plan:
-                _refuse_gaps(tree)
+                refuse_part_of_model(tree)
             self._built[view] = self._build(tree)
         return self._built[view][1]
 
@@ -57,19 +52,3 @@ def _is_of(view: View, plan: Plan) -> bool:
     except MismatchError:
         return is_trainable_half(view, plan)
     return True
-
-
-def _refuse_gaps(tree: Any) -> None:
-    """A missing matrix is the one sign of a trainable half, in which a spec would miscount."""
-
-    def is_leaf(node: Any) -> bool:
-        return node is None or bool(NORM_LAYER.search(type(node).__name__))
-
-    for keys, leaf in jax.tree.leaves_with_path(tree, is_leaf=is_leaf):
-        path = jax.tree_util.keystr(keys, simple=True, separator=".")
-        if leaf is None and path.rpartition(".")[2] in _ALWAYS_THERE:
-            raise SpecError(
-                f"'{path}' is None, so this looks like a trainable half, and a spec is matched "
-                "against the whole model. Give unifreeze.optimizer the model or its shapes in "
-                "place of None, or a plan of it in place of the spec."
-            )

@@ -155,6 +155,10 @@ def test_depth_is_that_in_the_whole_model_whatever_is_selected():
         {"post_embed_norm": (norm(), 4), "ln_f": (norm(), 1), "fc_norm": (norm(), 0)},
         {"pooler": (dense(), 0), "mlm_head": (dense(8, 50), 0), "nsp_head": (dense(8, 2), 0)},
         {f"LayerNorm_{i}": (norm(), 3 - i) for i in range(3)},
+        {"Dense_0": (dense(48, 8), 4), "pos_embed": (table(), 4), "Dense_1": (dense(40, 3), 0)},
+        {"aux_input": (dense(3, 8), 4), "aux_embed": (table(), 4), "token_head": (dense(), 0)},
+        {"embed": (table(), 4), "head": (dense(40, 8), 0)},
+        {"pre_logits": (dense(8, 13), 0), "classifier": (dense(13, 8), 0)},
     ],
     ids=",".join,
 )
@@ -262,6 +266,19 @@ def test_a_torch_module_agrees_with_the_others(name):
         ("norm", {"norm": norm(), "final_norm": norm()}),
         ("fc", {"fc": dense(5, 8), "out": dense(8, 3)}),
         ("class_embed", {"class_embed": dense(8, 3)}),
+        # A head on the flattened features, or a second way in.
+        ("Dense_0", {"embed": table(), "Dense_0": dense(40, 8), "Dense_1": dense(8, 3)}),
+        ("linear", {"embed": table(), "linear": dense(40, 8)}),
+        ("Conv_0", {"embed": table(), "Conv_0": conv()}),
+        ("linear", {"linear": dense()}),
+        # The name says one end, and the widths or another word the other.
+        ("head_camera", {"embed": table(), "head_camera": dense(3, 8)}),
+        ("aux_encoder", {"aux_encoder": {"a": dense(16, 12), "b": dense(12, 8)}}),
+        ("last_action_proj", {"last_action_proj": dense(3, 8)}),
+        ("readout_token", {"readout_token": shape(1, 1, 8), "head": dense(8, 3)}),
+        ("token_decoder", {"token_decoder": dense()}),
+        ("embedding_proj", {"embedding_proj": dense(8, 32)}),
+        ("token_mlp", {"token_mlp": {"a": dense(), "b": dense(8, 11)}}),
     ],
 )
 def test_a_layer_in_doubt_is_an_error_only_if_selected_and_each_fix_works(name, beside):
@@ -269,8 +286,9 @@ def test_a_layer_in_doubt_is_an_error_only_if_selected_and_each_fix_works(name, 
     lines = offered(params, ALL, f"depth of '{name}'")
     others = of_layers(params, f"train ** except {name} layerwise 0.5")
     assert others.keys() == beside.keys() - {name}
+    layers = of_layers(params, f"train {name}")
     for line, exponent in zip(lines, (4, 1, 0), strict=True):
-        assert of_layers(params, [line, ALL]) == others | {name: exponent}
+        assert of_layers(params, [line, ALL]) == others | dict.fromkeys(layers, exponent)
     own = trained(params, f"train {name}")
     with_it, *without = offered(params, "train @stem", f"holds '{name}'")
     assert own <= trained(params, [with_it, "train @stem"])
@@ -279,13 +297,13 @@ def test_a_layer_in_doubt_is_an_error_only_if_selected_and_each_fix_works(name, 
 
 
 def test_the_fixes_build_on_the_definitions_of_the_spec():
-    params = model(embed=table(), first=dense(), a=dense(), b=dense(), head=dense(8, 3))
+    params = model(embed=table(), a=dense(), b=dense(), head=dense(8, 3))
     own = ["@stem = embed, a", "@head = head"]
     before, last, head = offered(params, [*own, ALL], "(?s)depth of 'b'.*in place of your own")
     assert of_layers(params, [before, own[1], ALL])["b"] == 4
     assert of_layers(params, [last, own[1], ALL])["b"] == 1
     found = of_layers(params, [own[0], head, ALL])
-    assert found == {"embed": 4, "first": 4, "a": 4, "b": 0, "head": 0}
+    assert found == {"embed": 4, "a": 4, "b": 0, "head": 0}
 
 
 def test_in_its_own_definition_the_stem_is_the_built_in_one():
@@ -305,7 +323,7 @@ def test_the_definitions_of_a_spec_win():
     assert of_layers(params, ["@stem = embed", ALL])["embedding_norm"] == 1
     assert of_layers(params, ["@head = embed", "@stem = head", ALL])["embed"] == 0
     found = exponents(params, ["@head = head, blocks[-1]", ALL])
-    assert [found[f"blocks.{i}.up.bias"] for i in range(3)] == [3, 2, 0]
+    assert [found[f"blocks.{i}.up.bias"] for i in range(3)] == [2, 1, 0]
 
 
 def test_layers_that_are_no_blocks_go_by_their_place_listed_or_stacked():
@@ -339,3 +357,99 @@ def test_a_model_may_have_no_stem_or_no_blocks():
     assert trained(params, "train @stem?, head") == {"head.weight", "head.bias"}
     with pytest.raises(SpecError, match="no run of repeated blocks"):
         unifreeze.plan({"head": dense()}, ALL)
+
+
+def test_a_stack_may_hold_leaves_without_a_layer_axis():
+    def layer(key):
+        return [eqx.nn.MLP(8, 8, 8, 1, key=key), eqx.nn.Dropout(0.1)]
+
+    keys = jax.ShapeDtypeStruct((3, 2), np.uint32)
+    params = {"embed": table(), "blocks": eqx.filter_eval_shape(eqx.filter_vmap(layer), keys)}
+    assert exponents(params)["blocks.0.layers.0.bias"] == [3, 2, 1]
+    assert trained(params, "train @stem") == {"embed.weight"}
+
+
+def test_what_a_definition_leaves_out_is_not_where_it_was_inferred():
+    params = model(embed=table(), token_proj=dense(), pooler=dense(), head=dense(8, 3))
+    inferred = {"embed": 4, "token_proj": 4, "pooler": 0, "head": 0}
+    assert of_layers(params) == of_layers(params, ["@head = head", ALL]) == inferred
+    for line in ("@stem = @stem except token_proj", "@stem = embed except token_proj"):
+        assert of_layers(params, [line, ALL]) == inferred | {"token_proj": 1}
+    assert of_layers(params, ["@head = @head except pooler", ALL]) == inferred | {"pooler": 1}
+    lines = offered(params, ["@stem = embed", ALL], "depth of 'token_proj'")
+    assert [of_layers(params, [line, ALL])["token_proj"] for line in lines] == [4, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("beside", "meant"),
+    [
+        ({"Conv_0": conv(3, 8), "Conv_1": conv(), "head": dense(8, 3)}, [4, 1, 0]),
+        ({"Dense_0": dense(3, 8), "Dense_1": dense()}, [4, 4]),
+        ({"encoder": dense(), "decoder": dense()}, [4, 0]),
+        ({"LayerNorm_0": norm(), "Dense_0": dense(), "LayerNorm_1": norm()}, [1, 0, 0]),
+    ],
+    ids=["convolutions", "inputs", "both ends", "masked head"],
+)
+def test_one_of_the_offered_lines_is_right(beside, meant):
+    params, expected = model(**beside), dict(zip(beside, meant, strict=True))
+    assert expected in [of_layers(params, [line, ALL]) for line in offered(params, ALL, "depth of")]
+    if stem := [name for name in beside if expected[name] == 4]:
+        lines = offered(params, "train @stem", "in doubt")
+        stems = [trained(params, [line, "train @stem"]) for line in lines]
+        assert trained(params, f"train {', '.join(stem)}") in stems
+
+
+def test_the_offered_exception_and_head_leave_nothing_out():
+    params = model(Dense_0=dense(3, 8), Dense_1=dense(), Dense_2=dense(8, 3), odd=dense())
+    with pytest.raises(SpecError) as error:
+        unifreeze.plan(params, ALL)
+    excepted = re.search("'(except .*?)'", str(error.value))[1]
+    assert of_layers(params, f"train ** {excepted} layerwise 0.5") == {"Dense_0": 4, "Dense_2": 0}
+    head = offered(params, ALL, "depth of")[2]
+    assert trained(params, [head, "train @head"]) == trained(params, "train Dense_{1,2}, odd")
+
+
+MLP = [dense(3, 8), dense(), dense(), dense(8, 2)]
+CNN = {"Conv_0": conv(3, 8), "Conv_1": conv(8, 16), "Dense_0": dense(1600, 8), "Dense_1": MLP[-1]}
+
+
+@pytest.mark.parametrize(
+    ("params", "meant"),
+    [
+        ({"layers": MLP}, [3, 2, 1, 0]),
+        ({f"Dense_{i}": layer for i, layer in enumerate(MLP)}, [3, 2, 1, 0]),
+        (CNN, [2, 2, 1, 0]),
+    ],
+    ids=["list", "numbered", "cnn"],
+)
+def test_the_output_layer_of_a_plain_network_is_no_block(params, meant):
+    head, block = offered(params, ALL, "is the output layer")
+    assert list(of_layers(params, [head, ALL]).values()) == meant
+    assert list(of_layers(params, [block, ALL]).values()) == [x + 1 for x in meant]
+
+
+def test_a_plain_network_needs_no_line_if_its_head_is_named():
+    params = {"fc1": MLP[0], "fc2": MLP[1], "out": MLP[-1]}
+    assert of_layers(params) == {"fc1": 2, "fc2": 1, "out": 0}
+
+
+def test_convolutions_and_dense_layers_are_offered_in_order_up_to_the_output():
+    params = CNN | {"Dense_0": dense(64, 8)}
+    first, *_ = offered(params, ALL, "several runs")
+    assert list(of_layers(params, [first, ALL]).values()) == [3, 2, 1, 0]
+
+
+def test_the_stem_of_several_runs_offers_their_order_and_the_stems_that_they_have():
+    params = {"embed": table(), "dense_layers": [block()] * 2, "moe_layers": [block()] * 3}
+    first, *_ = offered(params, "train @stem", "several runs")
+    assert trained(params, [first, "train @stem"]) == {"embed.weight"}
+    assert exponents(params, [first, ALL])["dense_layers.0.up.bias"] == 5
+    with pytest.raises(SpecError, match=r"one tower, write 'encoder.@stem'\.$"):
+        unifreeze.plan({"encoder": model(embed=table()), "decoder": model()}, "train @stem")
+
+
+def test_layers_that_lie_side_by_side_are_no_towers():
+    params = {f"attention_{i}": {name: dense() for name in "qkvo"} for i in range(2)}
+    params |= {f"linear_{i}": dense(*[8, 32][:: (-1) ** i]) for i in range(4)}
+    for spec in (ALL, "train @stem"):
+        assert not offered(params, spec, "side by side")

@@ -304,6 +304,11 @@ DOUBTS = {
     "unnamed attention": (UNNAMED, "attention", "Dense_{0,1,2,3}"),
     "unnamed mlp": (UNNAMED, "mlp", "Dense_{4,5}"),
     "unnamed and square": ({"attn": QKVO, **squares("Dense_0 Dense_1")}, "mlp", "Dense_*"),
+    "a scale and a shift": (
+        {"attn": QKVO, "Dense_0": dense(D, 2 * D), **pair("Dense_1", "Dense_2", 4 * D)},
+        "mlp",
+        "Dense_{1,2}",
+    ),
     "half a name": (
         {"attn": QKVO, **pair("intermediate", "back"), "x": dense()},
         "mlp",
@@ -401,6 +406,16 @@ def test_types_speak_in_equinox():
     params = {"layers": [eqx.filter_eval_shape(block, jax.random.key(0))] * 2}
     same(params, "@attention", "**.first")
     same(params, "@mlp", "**.second")
+
+
+@pytest.mark.parametrize("name", ["mlp", "net"])
+def test_not_every_equinox_mlp_is_that_of_its_block(name):
+    def block(key):
+        widths = {name: (D, D, F), "film": (4, 2 * D, D), "a": (D, 2 * D, D), "b": (D, 6 * D, D)}
+        return {"attn": QKVO} | {x: eqx.nn.MLP(*widths[x], 1, key=key) for x in widths}
+
+    params = {"layers": [eqx.filter_eval_shape(block, jax.random.key(0))] * 2}
+    same(params, "@mlp", f"**.{name}")
 
 
 def test_types_speak_in_nnx():

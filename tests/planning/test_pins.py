@@ -74,6 +74,9 @@ def test_layerwise_and_the_stem_offer_the_roles_that_they_rest_on():
     ]
     assert pins(params, [*lines, spec]) == []
     assert pins(params, "freeze @stem") == lines[-1:]
+    params["pooler"] = {"kernel": np.ones((8, 8))}
+    assert "@head = classifier, pooler" in pins(params, spec)
+    assert "@head = classifier" in pins(params, [spec, "freeze @head"])
 
 
 def test_the_parts_of_a_block_get_their_lines():

@@ -13,6 +13,7 @@ from unifreeze.planning.rule_matches import RuleMatches
 from unifreeze.planning.spelling import definition
 from unifreeze.spec.rules import Rules, parse
 from unifreeze.view.node import Node, stem_of
+from unifreeze.view.outline import Outline
 from unifreeze.view.paths import spelt
 from unifreeze.view.view import View
 
@@ -40,7 +41,7 @@ def pins(plan: Plan) -> list[str]:
             return False
 
     lines: list[str] = []
-    for what, options in _candidates(view, matches.inferences):
+    for what, options in _candidates(plan.outline, matches.inferences):
         if what.removeprefix("@") in rules.definitions:
             continue  # Its author has built on the inferred role, and so has looked at it.
         line = next(
@@ -55,8 +56,9 @@ def _effect(matches: RuleMatches, rules: Rules) -> list[object]:
     return [treatment(pieces) for pieces in resolve(matches, rules)]
 
 
-def _candidates(view: View, inferred: Inferences) -> Iterator[tuple[str, list[str]]]:
-    """Each thing that was inferred, with the lines that might state it, shortest first."""
+def _candidates(outline: Outline, inferred: Inferences) -> Iterator[tuple[str, list[str]]]:
+    """Each thing that was inferred, with the lines that might state it, best first."""
+    view = outline.view
     guessed = [stack for stack in inferred.stacks if stack.evidence not in ("declared", "boxes")]
     for axis in dict.fromkeys(stack.axis for stack in guessed):
         holders = [stack.holder for stack in guessed if stack.axis == axis]
@@ -68,7 +70,9 @@ def _candidates(view: View, inferred: Inferences) -> Iterator[tuple[str, list[st
         lines = (definition(run).removeprefix("@blocks = ") for run in inferred.runs.values())
         yield "@blocks", [f"@blocks = {', '.join(lines)}"]
     if inferred.heads:
-        yield "@head", [f"@head = {', '.join(map(str, inferred.heads))}"]
+        # `layerwise` puts more with the head than a rule's `@head` selects.
+        proper = [x for x in outline.heads(view.root) if x in inferred.heads]
+        yield "@head", [f"@head = {', '.join(map(str, x))}" for x in (inferred.heads, proper) if x]
     for name, nodes in {"stem": inferred.stem, **inferred.parts}.items():
         if nodes:
             layers = _layers(view, list(nodes))

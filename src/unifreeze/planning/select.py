@@ -17,7 +17,8 @@ from unifreeze.planning.cursor import (
 )
 from unifreeze.planning.inferences import Inferences
 from unifreeze.planning.part_roles import PARTS, parts
-from unifreeze.planning.stem import Said, stem_at
+from unifreeze.planning.placement import Said
+from unifreeze.planning.stem import stem_at
 from unifreeze.regions.intervals import cuts_in_rank
 from unifreeze.spec.selectors import MAX_DEPTH
 from unifreeze.spec.syntax import (
@@ -243,7 +244,7 @@ class Matcher:
             raise Refusal(role, f"{role} cannot be worked out", "It depends on itself.")
         self._seeking_stem = True
         try:
-            return Said.read(self.definitions, self.leaves)
+            return Said(self.definitions, self.leaves)
         finally:
             self._seeking_stem = False
 

@@ -32,7 +32,7 @@ def changed_definition(
     excepted: Sequence[Node] = (),
 ) -> str:
     """A line for a role: the spec's `own` definition, or else the `known` layers, with changes."""
-    kept = [*(own.selectors if own else known), *added] or excepted
+    kept = [*(own.selectors if own else known), *added] or [f"@{name}"]
     left_out = [*(own.excepted if own else ()), *excepted]
     lists = (", ".join(dict.fromkeys(map(str, part))) for part in (kept, left_out) if part)
     return f"@{name} = {' except '.join(lists)}"
@@ -40,7 +40,7 @@ def changed_definition(
 
 def offer(lines: Sequence[str], defined: Collection[str]) -> str:
     """The advice to add one of these definitions to a spec that has the `defined` roles."""
-    replaces = any(line.startswith(f"@{name} =") for line in lines for name in defined)
+    replaces = any(f"@{name} =" in line for line in lines for name in defined)
     advice = "Add one of these lines" if lines[1:] else "Add this line"
     advice += ", in place of your own for that role:" if replaces else ":"
     return advice + "".join(f"\n    {line}" for line in lines)

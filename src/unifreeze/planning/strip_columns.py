@@ -21,7 +21,7 @@ from unifreeze.regions.intervals import Cuts, clip
 from unifreeze.regions.region import Region
 from unifreeze.spec.syntax import FROZEN, Role, Selector, Stage
 from unifreeze.view.blocks import Run
-from unifreeze.view.depths.finder import STEM, Depths, Part
+from unifreeze.view.depths.finder import STEM, Located, Positions
 from unifreeze.view.depths.signs import is_named_resizing
 from unifreeze.view.node import Node
 from unifreeze.view.paths import common_prefix, spelt
@@ -59,14 +59,14 @@ class Column(NamedTuple):
 class _Layer(NamedTuple):
     section: str
     name: str
-    parts: Sequence[Part]
+    parts: Sequence[Located]
 
 
 def columns(plan: Plan) -> list[Column]:
     """At most `MOST_COLUMNS`, from the stem to the head."""
     layers = _layers(plan)
     drawn = {x.leaf for layer in layers for part in layer.parts for x in part.node.leaves()}
-    others = [Part(plan.view.node(i), (), 0) for i in plan.view.ordered if i not in drawn]
+    others = [Located(plan.view.node(i), (), 0) for i in plan.view.ordered if i not in drawn]
     found = map(_Tally(plan).column, (*layers, _Layer(UNPLACED, "others", others)))
     return _fewer([column for column in found if column.size])
 
@@ -81,17 +81,17 @@ def _layers(plan: Plan) -> list[_Layer]:
     heads = heads or {leaf for head in plan.outline.heads(root) for leaf in head.leaves()}
     top = plan.view.roots[-1]
     nodes = [node for node in top.children.values() if node.arrays] or [top]
-    return _with_head_last([_single(plan, UNPLACED, Part(node, (), 0)) for node in nodes], heads)
+    return _with_head_last([_single(plan, UNPLACED, Located(node, (), 0)) for node in nodes], heads)
 
 
-def _by_depths(plan: Plan, blocks: list[Part], labels: list[_Label]) -> Iterator[_Layer]:
-    def is_norm(part: Part) -> bool:
+def _by_depths(plan: Plan, blocks: list[Located], labels: list[_Label]) -> Iterator[_Layer]:
+    def is_norm(part: Located) -> bool:
         return all(plan.outline.kinds.of(x) == "norm" for x in plan.view.parameters(part.node))
 
-    def nearness(part: Part, depth: int) -> int:
+    def nearness(part: Located, depth: int) -> int:
         return len(common_prefix([part.node.path, members[depth][0].node.path]))
 
-    depths = Depths(plan.outline, plan.view.root, blocks)
+    depths = Positions(plan.outline, plan.view.root, blocks)
     members, others = _grouped(depths.blocks), _grouped(depths.others)
     # A layer leads into the block that it goes with, but for a final norm and its like.
     last = others.pop(depths.count - 1, [])
@@ -106,7 +106,7 @@ def _by_depths(plan: Plan, blocks: list[Part], labels: list[_Label]) -> Iterator
     yield from (_single(plan, "", part) for part in sorted(final, key=is_norm))
     head = sorted(others[depths.count], key=lambda x: (x.node in depths.heads, not is_norm(x)))
     yield from (_single(plan, "head", part) for part in head)
-    yield from (_single(plan, UNPLACED, Part(node, (), 0)) for node in depths.unknown)
+    yield from (_single(plan, UNPLACED, Located(node, (), 0)) for node in depths.unknown)
 
 
 def _defined(plan: Plan, name: str) -> list[Cursor]:
@@ -120,21 +120,21 @@ def _defined(plan: Plan, name: str) -> list[Cursor]:
         return []
 
 
-def _defined_blocks(plan: Plan) -> tuple[list[Part], list[_Label]] | None:
+def _defined_blocks(plan: Plan) -> tuple[list[Located], list[_Label]] | None:
     blocks = defined_blocks(_defined(plan, "blocks"), plan.view.root)
-    labels = [("@blocks", str(depth)) for depth in range(len({part.depth for part in blocks}))]
+    labels = [("@blocks", str(depth)) for depth in range(len({part.position for part in blocks}))]
     return (blocks, labels) if blocks else None
 
 
-def _inferred_blocks(plan: Plan) -> tuple[list[Part], list[_Label]]:
+def _inferred_blocks(plan: Plan) -> tuple[list[Located], list[_Label]]:
     """The blocks of all the main runs end to end, with a section and a name for each."""
     finest: dict[tuple[Node, str], Run] = {}
     for run in sorted(plan.outline.runs.main(plan.view.root), key=lambda run: len(run.blocks)):
         finest[run.parent, run.stem] = run
-    blocks: list[Part] = []
+    blocks: list[Located] = []
     labels: list[_Label] = []
     for run in sorted(finest.values(), key=_tower_order):
-        blocks += [part._replace(depth=part.depth + len(labels)) for part in blocks_of(run)]
+        blocks += [part._replace(position=part.position + len(labels)) for part in blocks_of(run)]
         section = str(run) if len(finest) > 1 else "blocks"
         labels += [(section, str(position)) for position in range(len(run.blocks))]
     return blocks, labels
@@ -145,17 +145,17 @@ def _tower_order(run: Run) -> tuple[bool, bool, str]:
     return bool(_LATE_TOWER.search(name)), not _EARLY_TOWER.search(name), name
 
 
-def _single(plan: Plan, section: str, part: Part) -> _Layer:
+def _single(plan: Plan, section: str, part: Located) -> _Layer:
     top = plan.view.roots[-1]
     path = part.node.path[len(common_prefix([top.path, part.node.path[:-1]])) :]
     ranges = "".join(f"[{start}:{stop}]" for _, runs in part.cuts for start, stop in runs)
     return _Layer(section, (spelt(path) or "**") + ranges, [part])
 
 
-def _grouped(parts: Iterable[Part]) -> dict[int, list[Part]]:
+def _grouped(parts: Iterable[Located]) -> dict[int, list[Located]]:
     found = defaultdict(list)
     for part in parts:
-        found[part.depth].append(part)
+        found[part.position].append(part)
     return found
 
 

@@ -1,7 +1,7 @@
 """Where the layers outside a model's blocks lie: in the stem, between stages, or at the end.
 
-A depth is the position of the block that a layer goes with. The stem's is -1, and the head's is the
-number of blocks.
+A layer's position is that of the block that it goes with. The stem's is -1, and the head's is the
+number of blocks. Its depth is how far that lies from the head's.
 """
 
 import itertools
@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from unifreeze.regions.intervals import Cuts, cuts_in_rank, merged
 from unifreeze.view.depths.sides import Sides
-from unifreeze.view.depths.signs import Shapes, Side, is_named_head
+from unifreeze.view.depths.signs import Features, Side, is_named_head
 from unifreeze.view.depths.spans import Spans
 from unifreeze.view.node import Node, number, stem_of
 from unifreeze.view.outline import Outline
@@ -20,96 +20,101 @@ from unifreeze.view.outline import Outline
 STEM = -1
 
 
-class Part(NamedTuple):
-    """A module, an array or a slice of one, with its depth."""
+class Located(NamedTuple):
+    """A module, an array or a slice of one, with its position."""
 
     node: Node
     cuts: Cuts
-    depth: int
+    position: int
 
 
-class Depths:
+class Positions:
     """Every parameter under a scope is in `blocks`, in `others` or in `unknown`."""
 
-    def __init__(self, outline: Outline, scope: Node, blocks: Iterable[Part]) -> None:
+    def __init__(self, outline: Outline, scope: Node, blocks: Iterable[Located]) -> None:
         """`blocks` has each leaf, or layer of a stacked leaf, that is in a block."""
-        self._outline, self._view, self._shapes = outline, outline.view, Shapes(outline)
+        self._outline, self._view, self._features = outline, outline.view, Features(outline)
         self.blocks = [
-            Part(leaf, cuts_in_rank(cuts, len(self._view.leaf(leaf).shape)), depth)
-            for leaf, cuts, depth in blocks
+            Located(leaf, cuts_in_rank(cuts, len(self._view.leaf(leaf).shape)), position)
+            for leaf, cuts, position in blocks
         ]
-        self.count = 1 + max(part.depth for part in self.blocks)
-        self.others: list[Part] = []
+        self.count = 1 + max(item.position for item in self.blocks)
+        self.others: list[Located] = []
         self.unknown: dict[Node, bool] = {}
-        """The layers whose depth cannot be told, and whether each could be in the stem."""
+        """The layers whose position cannot be told, and whether each could be in the stem."""
         self.heads = _sure_heads(outline, scope)
-        self._of_leaf: dict[Node, list[Part]] = defaultdict(list)
-        for part in self.blocks:
-            self._of_leaf[part.node].append(part)
-        self._spans = Spans(self._shapes, ((part.node, part.depth) for part in self.blocks))
-        self._axes = {axis for part in self.blocks for axis, _ in part.cuts}
+        self._of_leaf: dict[Node, list[Located]] = defaultdict(list)
+        for item in self.blocks:
+            self._of_leaf[item.node].append(item)
+        self._spans = Spans(self._features, ((item.node, item.position) for item in self.blocks))
+        self._axes = {axis for item in self.blocks for axis, _ in item.cuts}
         self._search(scope)
 
     def _search(self, module: Node) -> None:
         if module in self._of_leaf:
             self._add_other_layers(module)
         if layers := [n for n in module.children.values() if n.arrays and n not in self._spans.of]:
-            # What is stacked along with the blocks has a depth for each of its layers.
+            # What is stacked along with the blocks has a position for each of its layers.
             is_stacked = any(x.axis in self._axes for x in self._outline.stacks.of(module).stacks)
-            found = dict.fromkeys(layers) if is_stacked else self._depths(module, layers)
-            final = self._final([node for node, depth in found.items() if depth == self.count])
-            for node, depth in found.items():
-                if depth is None:
+            found = dict.fromkeys(layers) if is_stacked else self._positions(module, layers)
+            final = self._final(
+                [node for node, position in found.items() if position == self.count]
+            )
+            for node, position in found.items():
+                if position is None:
                     self.unknown[node] = (
                         self._spans.of[module].start == 0 and not node.is_collection
                     )
                 elif (
-                    depth < self.count and node.child("weight") in self._outline.kinds.vocabularies
+                    position < self.count
+                    and node.child("weight") in self._outline.kinds.vocabularies
                 ):
                     # That is also the table of a decoder, whose blocks follow an encoder's.
-                    self.others.append(Part(node, (), STEM))
+                    self.others.append(Located(node, (), STEM))
                 else:
-                    self.others.append(Part(node, (), depth - (node in final)))
+                    self.others.append(Located(node, (), position - (node in final)))
         for holder in self._spans.holders(module):
             self._search(holder)
 
     def _final(self, layers: list[Node]) -> set[Node]:
         """Of the layers after the blocks, the final norm and the convolutions that lead to it."""
-        shapes = self._shapes
+        features = self._features
         layers = [x for x in layers if x not in self.heads and not is_named_head(x)]
         in_head, norms = set(), set()
         for layer in layers:
             family = layer.parent, stem_of(layer.name)
-            if shapes.is_norm(layer) and family not in in_head:
+            if features.is_norm(layer) and family not in in_head:
                 norms.add(layer)
-            elif "linear" in shapes.kinds(layer):
+            elif "linear" in features.kinds(layer):
                 in_head.add(family)
-        widths = frozenset().union(*map(shapes.widths, norms))
+        widths = frozenset().union(*map(features.widths, norms))
         return norms | {
             layer
-            for layer in filter(shapes.is_conv, layers)
-            if "norm" in shapes.kinds(layer) or any(n in widths for _, n in shapes.matrices(layer))
+            for layer in filter(features.only_convolves, layers)
+            if "norm" in features.kinds(layer) or any(n in widths for _, n in features.maps(layer))
         }
 
     def _add_other_layers(self, leaf: Node) -> None:
         """The layers of a stacked array that are no blocks, as if they were listed."""
-        parts, shape = self._of_leaf[leaf], self._view.leaf(leaf).shape
-        if not all(part.cuts for part in parts):
+        items, shape = self._of_leaf[leaf], self._view.leaf(leaf).shape
+        if not all(item.cuts for item in items):
             return
-        axis, *more = {axis for part in parts for axis, _ in part.cuts}
+        axis, *more = {axis for item in items for axis, _ in item.cuts}
+        if axis not in range(len(shape)):
+            return  # A stack also holds settings and counters, which all its layers share.
         if more:
-            if sum(_size(shape, cuts) for cuts in {x.cuts for x in parts}) < math.prod(shape):
+            if sum(_size(shape, cuts) for cuts in {x.cuts for x in items}) < math.prod(shape):
                 self.unknown[leaf] = True
             return
-        runs = {run: part.depth for part in parts for run in part.cuts[-1][1]}
-        starts = {start: depth for (start, _), depth in runs.items()}
+        runs = {run: item.position for item in items for run in item.cuts[-1][1]}
+        starts = {start: position for (start, _), position in runs.items()}
         edges = [0, *itertools.chain(*merged(runs)), shape[axis]]
         for start, stop in zip(edges[::2], edges[1::2], strict=True):
             if start < stop:
-                depth = _before(starts.get(stop, self._spans.of[leaf].stop))
-                self.others.append(Part(leaf, ((axis, ((start, stop),)),), depth))
+                position = _before(starts.get(stop, self._spans.of[leaf].stop))
+                self.others.append(Located(leaf, ((axis, ((start, stop),)),), position))
 
-    def _depths(self, module: Node, layers: list[Node]) -> dict[Node, int | None]:
+    def _positions(self, module: Node, layers: list[Node]) -> dict[Node, int | None]:
         """For the layers that `module` holds beside blocks. A list of them may be opened."""
         found: dict[Node, int | None] = dict(self._in_sequence(module))
         families = defaultdict(list)
@@ -119,8 +124,8 @@ class Depths:
         for family in families.values():
             is_list = len(family) == 1 and "" in family[0].families
             members = [n for n in family[0].children.values() if n.arrays] if is_list else family
-            if depths := self._of_members(module, family[0], members):
-                found |= zip(members, depths, strict=True)
+            if positions := self._of_members(module, family[0], members):
+                found |= zip(members, positions, strict=True)
             else:
                 rest += family
         return found | self._by_side(module, rest)
@@ -150,12 +155,12 @@ class Depths:
     def _by_side(self, module: Node, layers: list[Node]) -> dict[Node, int | None]:
         sides = Sides(self._outline, self._spans, module, self.heads).of(layers) if layers else {}
         start, stop = self._spans.of[module]
-        depths = {Side.BEFORE: _before(start), Side.AFTER: stop, None: None}
-        return {layer: depths[side] for layer, side in sides.items()}
+        positions = {Side.BEFORE: _before(start), Side.AFTER: stop, None: None}
+        return {layer: positions[side] for layer, side in sides.items()}
 
 
 def _before(position: int) -> int:
-    """The depth of a layer that runs just before this block."""
+    """The position of a layer that runs just before this block."""
     return position or STEM
 
 

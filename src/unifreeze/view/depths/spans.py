@@ -2,12 +2,12 @@
 
 import functools
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from unifreeze.view.depths.signs import (
-    Shapes,
+    Features,
     Side,
     is_named_batch_norm,
     is_named_resizing,
@@ -24,9 +24,9 @@ class Span(NamedTuple):
 
 
 class Spans:
-    def __init__(self, shapes: Shapes, leaves: Iterable[tuple[Node, int]]) -> None:
+    def __init__(self, features: Features, leaves: Iterable[tuple[Node, int]]) -> None:
         """`leaves` has each leaf of each block, with the block's position."""
-        self._shapes = shapes
+        self._features = features
         self._leaves: dict[int, list[Node]] = defaultdict(list)
         self.of: dict[Node, Span] = {}
         """For the leaves of blocks, and all the modules above them."""
@@ -51,6 +51,17 @@ class Spans:
         stages = self._stages(module.parent, found[0]) if found else []
         return stages if len(stages) > 1 else []
 
+    def main_widths(self, position: int) -> set[int]:
+        """The commonest in that block, and so not those of its hidden layers."""
+        counts = Counter(n for leaf in self._leaves[position] for n in self._features.widths(leaf))
+        return {width for width, count in counts.items() if count == max(counts.values())}
+
+    def lone_linear(self, position: int) -> int | None:
+        """If that block is one linear layer, how many features it takes."""
+        found = [(x, takes) for x in self._leaves[position] for takes, _ in self._features.maps(x)]
+        is_lone = len(found) == 1 and self._features.kinds(found[0][0]) == {"linear"}
+        return found[0][1] if is_lone else None
+
     def following(self, module: Node, named: Node, members: Sequence[Node]) -> list[int]:
         """The position of the block after each of `members`, which are stored apart from stages.
 
@@ -72,22 +83,22 @@ class Spans:
 
     def are_own_norms(self, named: Node, members: Sequence[Node]) -> bool:
         """Whether they could be the norms of blocks or stages. Two are as often the model's."""
-        are_norms = len(members) > 2 and all(map(self._shapes.is_norm, members))
+        are_norms = len(members) > 2 and all(map(self._features.is_norm, members))
         return are_norms and not is_named_batch_norm(named)
 
     def _are_tables(self, members: Sequence[Node]) -> bool:
-        return any(x.children and self._shapes.kinds(x) == {"embedding"} for x in members)
+        return any(x.children and self._features.kinds(x) == {"embedding"} for x in members)
 
     def _fits(self, layer: Node, position: int) -> bool:
-        return not self._shapes.lengths(layer).isdisjoint(self.widths(position))
+        return not self._features.lengths(layer).isdisjoint(self.widths(position))
 
     def _leads_to(self, layer: Node, position: int) -> bool:
         """Whether it has a width that the block there brings, if that brings any."""
         new = self.widths(position) - self.widths(position - 1)
-        return not self._shapes.lengths(layer).isdisjoint(new or self.widths(position))
+        return not self._features.lengths(layer).isdisjoint(new or self.widths(position))
 
     def _find_widths(self, position: int) -> frozenset[int]:
-        return frozenset().union(*map(self._shapes.widths, self._leaves[position]))
+        return frozenset().union(*map(self._features.widths, self._leaves[position]))
 
     def _find_stages(self, parent: Node, stem: str) -> list[Node]:
         return [x for x in itertools.chain(*parent.families[stem].values()) if x in self.of]

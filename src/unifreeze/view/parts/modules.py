@@ -90,12 +90,27 @@ class Modules:
         if not self._is_list_of_modules(node) and (named := names.named_part(name)):
             return named
         typed = self._typed.get(node)
+        if typed == "mlp" and not self._is_feed_forward(node):
+            typed = None
         if typed and not (len(inside) == 1 and self.part(inside[0]) == typed):
             return typed
         if names.mentions(name, "attention") and any(self.part(x) == "attention" for x in inside):
             return "attention"
         is_mlp = names.mentions(name, "mlp") and all(map(self._shapes.is_layer, inside))
         return "mlp" if is_mlp and self._shapes.all_paired(inside) else None
+
+    def _is_feed_forward(self, node: Node) -> bool:
+        """A class called `MLP` may be any few layers, such as those that make a scale and a shift.
+
+        It is not its block's if a sibling has the name, or if it ends in another width.
+        """
+        shapes = self._shapes
+        beside = node.parent.layers() if node.parent and not node.own.isdigit() else []
+        if any(names.named_part(x.own) == "mlp" for x in beside):
+            return names.mentions(node.own, "mlp") or names.is_shared(node.own)
+        paired = shapes.paired(shapes.matrices(node))
+        only_doubles = shapes.is_gated(paired) and any(map(shapes.is_square, paired))
+        return bool(self.mixture(node)) or (bool(paired) and not only_doubles)
 
     def _search(self, node: Node, part: Part) -> bool:
         """Whether such a part lies under `node`."""

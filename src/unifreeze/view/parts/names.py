@@ -35,6 +35,7 @@ _MLP_LAYER = re.compile(
 _ASIDE = re.compile(
     r"heads?|classifier|cls|\w*predict\w*|pool\w*|projector|projection|merger|connector|resampler"
     r"|aligner|adapters?|adaptor|lora|\w*embed\w*|emb|se|squeeze|time|timestep|cond|ada|adaln|\w*norm"
+    r"|film|modulat\w+"
 )
 _RECURRENT = re.compile(r"(?:bi)?(?:lstm|gru|rnn)|hh|ih")
 _INNER_NORM = re.compile(r"sub\w*|inner|mid|hidden|heads?|experts?|group")

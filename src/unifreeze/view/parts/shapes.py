@@ -64,7 +64,8 @@ class Shapes:
         found = {widths for widths, count in counts.items() if count > 1}
         for short, long in counts:
             for fused in ((short, 2 * long), (min(2 * short, long), max(2 * short, long))):
-                found |= {fused, (short, long)} if fused in counts else set()
+                if counts[fused] == counts[short, long]:
+                    found |= {fused, (short, long)}
         return [layer for layer in layers if self.widths(layer) in found]
 
     def all_paired(self, layers: Sequence[Node]) -> bool:

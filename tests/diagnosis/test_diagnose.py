@@ -1,5 +1,6 @@
 """What `diagnose` reports of losses in plain JAX, and what it must leave alone."""
 
+import functools
 import re
 
 import jax
@@ -117,11 +118,12 @@ def test_the_fix_freezes_exactly_the_layers_whose_real_gradient_is_zero():
         x = dense(x, each(lambda w: w[::-1][0], params["picked"]))
         outputs = lax.scan(lambda x, layer: (dense(x, layer),) * 2, x, params["tapped"])[1]
         x = jax.vmap(dense, (None, 0))(outputs[1], params["members"])[2]
+        x = dense(x, each(lambda w: w.reshape(3, 2, *w.shape[1:])[1, 0], params["grouped"]))
         return dense(x, params["listed"][0]).sum()
 
     stacks = dict.fromkeys(("early", "strided", "picked", "tapped", "members"), layer(5))
     random = np.random.default_rng(0)
-    shapes = {**stacks, "listed": [layer()] * 4}
+    shapes = {**stacks, "grouped": layer(6), "listed": [layer()] * 4}
     params, x = each(lambda x: random.normal(size=x.shape).astype("f") / 2, (shapes, shape(2, 4)))
     fixes = [fix(problem) for problem in problems(loss, shapes, "train **")]
     assert "freeze listed[1:4]" in fixes and "strided[[1, 3]]" in "".join(fixes)
@@ -130,8 +132,9 @@ def test_the_fix_freezes_exactly_the_layers_whose_real_gradient_is_zero():
     tx = unifreeze.optimizer(shapes, fixes, optax.sgd(1.0))
     ones = each(np.ones_like, params)
     trains, grads = jax.jit(
-        lambda: (tx.update(ones, tx.init(params))[0], jax.grad(loss)(params, x))
-    )()
+        lambda params, x: (tx.update(ones, tx.init(params))[0], jax.grad(loss)(params, x)),
+        compiler_options={"xla_backend_optimization_level": 0},
+    )(params, x)
     for own, grad in zip(jax.tree.leaves(trains), jax.tree.leaves(grads), strict=True):
         np.testing.assert_array_equal(np.asarray(own) != 0, np.asarray(grad) != 0)
 
@@ -152,6 +155,42 @@ def test_rows_that_a_static_slice_never_reads(spec, unread):
 
     params = {"positions": {"embedding": shape(1000, 4)}, "head": {"kernel": shape(4, 4)}}
     assert list(map(fix, problems(loss, params, spec))) == [f"freeze {unread}"] * bool(unread)
+
+
+def squares(tree):
+    return sum((w**2).sum() for w in jax.tree.leaves(tree))
+
+
+@pytest.mark.parametrize("penalty", [squares, lambda p: jnp.abs(p["head"]["kernel"] + 1).sum()])
+def test_a_layer_that_only_a_penalty_reads(penalty):
+    params = {"body": layer(), "head": layer() if penalty is squares else {"kernel": shape(4, 4)}}
+    [problem] = problems(lambda p, x: dense(x, p["body"]).sum() + 0.1 * penalty(p), params, "")
+    assert fix(problem) == "freeze head" and "penalty" in problem
+
+
+def test_a_term_of_its_own_is_no_sign_of_a_penalty():
+    def loss(params, x):
+        on_batch = (x @ params["body"]["kernel"] + params["body"]["bias"]).sum()
+        on_constant = (np.ones((2, 4), "f") @ params["closed"]["kernel"]).sum()
+        on_grid = (jnp.arange(4.0) @ params["grid"]["kernel"]).sum()
+        return on_batch + on_constant + on_grid + squares(params)
+
+    matrix = {"kernel": shape(4, 4)}
+    params = {"body": layer(), "closed": matrix, "grid": matrix}
+    assert problems(loss, params | {"temperature": shape(), "prior": shape(4, 4)}, "") == []
+    assert problems(lambda params, x: squares(params), params, "") == []
+
+
+@pytest.mark.parametrize("spec", ["train [1:]", "train **"])
+def test_the_fix_for_a_model_that_is_one_array(spec):
+    [problem] = problems(lambda p, x: lax.stop_gradient(p).sum(), shape(3, 2), spec)
+    assert not any(unifreeze.plan(shape(3, 2), [spec, fix(problem)]).trained)
+
+
+def test_a_rule_that_the_spec_has_already_is_to_be_moved():
+    with pytest.warns(unifreeze.SpecWarning, match="does nothing"):
+        [problem] = problems(*two_layers(lambda x, y: x), "freeze second; train **", has_aux=True)
+    assert "move the rule 'freeze second' to the end" in problem
 
 
 LISTED = {"stem": layer(), "blocks": [layer()] * 4, "head": layer()}
@@ -216,6 +255,59 @@ def test_the_line_that_is_offered_counts_listed_blocks_as_they_run():
     assert problems(running(0, 3, 1, 2), LISTED, spec) == []
 
 
+def rates(spec):
+    rows = unifreeze.plan(LISTED, spec).rows()
+    return [row["rate"] for row in rows if re.fullmatch(r"blocks.*weight", row["path"])]
+
+
+@pytest.mark.parametrize(
+    ("spec", "verb", "expected"),
+    [
+        ("train blocks[-1]", "add", [1, None, None, None]),
+        ("train blocks[:] decay 0.5", "add", [1, 0.5, 0.25, 0.125]),
+        ("@blocks = blocks[:]; train @blocks[-1]", "replace", [1, None, None, None]),
+        ("@blocks = blocks.3, blocks.2, blocks.1, blocks.0; train blocks[-1]", "write", None),
+    ],
+)
+def test_following_the_words_of_the_fix_counts_the_blocks_as_they_run(spec, verb, expected):
+    [problem] = problems(running(3, 2, 1, 0), LISTED, spec)
+    assert f"order, {verb} " in problem and ("own numbers" in problem) == ("decay" not in spec)
+    *lines, rule = spec.split("; ")
+    for new, old in re.findall("write '(.*?)' for '(.*?)'", problem):
+        rule = rule.replace(old, new)
+    if verb == "write":
+        assert "@blocks =" not in problem and rates([*lines, rule]) == rates("train blocks[0]")
+    else:
+        assert rates([fix(problem), rule]) == expected
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_weights_that_are_merged_before_they_are_applied(step):
+    def loss(params, x):
+        for block in params["blocks"][::step]:
+            x = x @ (block["kernel"] + block["a"] @ block["b"])
+        return x.sum()
+
+    params = {"blocks": [{"kernel": shape(4, 4), "a": shape(4, 2), "b": shape(2, 4)}] * 2}
+    found = problems(loss, params, "train @blocks[-1]")
+    assert ["run as blocks.1, blocks.0." in x for x in found] == [True] * (step < 0)
+
+
+@pytest.mark.parametrize("wrapped", [lambda fn: fn, jax.jit], ids=["plain", "jit"])
+def test_a_backward_pass_inside_the_loss_says_nothing_of_the_order(wrapped):
+    def loss(params, x, step):
+        def energy(x):
+            x = functools.reduce(dense, params["blocks"][::step], x)
+            return (x @ params["head"]["kernel"]).sum()
+
+        return squares(jax.grad(wrapped(energy))(x))
+
+    params = {"blocks": [layer()] * 2, "head": {"kernel": shape(4, 1)}}
+    assert problems(loss, params, "train @blocks[-1], @head", step=1) == []
+    [problem] = problems(loss, params, "train @blocks[-1], @head", step=-1)
+    assert "run as blocks.1, blocks.0." in problem
+
+
 @pytest.mark.parametrize("flipped", [False, True])
 @pytest.mark.parametrize("reverse", [False, True])
 def test_a_stack_runs_backwards_if_it_is_flipped_or_the_scan_is_reversed(flipped, reverse):
@@ -241,6 +333,26 @@ def test_a_head_counts_only_if_the_spec_uses_it():
     assert problems(loss, STACKED, "train head") == []
 
 
+@pytest.mark.parametrize(
+    ("spec", "order", "later"),
+    [
+        ("@head = head; train @head", "0 1 head", None),
+        ("@head = head; @blocks = blocks[:]; train @head", "0 1 head", None),
+        ("@head = head; train @head", "0 head 1", "'blocks.1'"),
+        ("@head = head; @blocks = blocks[:]; train @head", "head 0 1", "'blocks'"),
+        ("@head = head; train @head, judge", "0 1 head", "'judge.layers'"),
+    ],
+)
+def test_a_declared_head_may_feed_a_frozen_network_but_not_the_blocks(spec, order, later):
+    def loss(params, x):
+        layers = [params["blocks"][int(i)] if i.isdigit() else params[i] for i in order.split()]
+        return functools.reduce(dense, [*layers, *params["judge"]["layers"]], x).sum()
+
+    params = {"blocks": [layer()] * 2, "head": layer(), "judge": {"layers": [layer()] * 3}}
+    found = problems(loss, params, spec)
+    assert [f"goes on into {later}. Change" in x for x in found] == [True] * bool(later)
+
+
 def test_a_head_may_feed_the_next_turn_or_another_network():
     def network(x, params):
         return dense(scan(dense(x, params["stem"]), params["blocks"]), params["head"])
@@ -263,11 +375,9 @@ def test_a_loop_over_indices_runs_dense_and_a_sliced_bias_is_no_problem():
     assert "'blocks.weight' trains" in problem and "Scan over the stack" in problem
 
 
-def advanced(stats, x):
-    return {
-        "mean": 0.9 * stats["mean"] + 0.1 * x.mean(0),
-        "var": 0.9 * stats["var"] + 0.1 * x.var(0),
-    }
+def advanced(stats, x, momentum=0.9):
+    batch = {"mean": x.mean(0), "var": x.var(0)}
+    return {name: momentum * stats[name] + (1 - momentum) * batch[name] for name in stats}
 
 
 @pytest.mark.parametrize(
@@ -300,6 +410,36 @@ def test_whose_statistics_an_auxiliary_result_holds(aux, named):
     assert [f"frozen in '{named}'" in problem for problem in found] == [True] * bool(named)
 
 
+def test_a_momentum_of_one_holds_the_statistics():
+    def loss(params, x, stats, momentum):
+        return dense(x, params["head"]).sum(), {"bn": advanced(stats, x, momentum)}
+
+    params = {"bn": {"scale": shape(4), "bias": shape(4)}, "head": layer()}
+    args = shape(2, 4), {"mean": shape(4), "var": shape(4)}
+    found = [problems(loss, params, "train head", *args, x, has_aux=True) for x in (1.0, 0.0)]
+    assert list(map(len, found)) == [0, 1]
+
+
+def test_a_master_copy_in_a_groups_own_optimizer():
+    loss, params = two_layers(lambda x, y: y)
+    params = each(lambda x: x.update(dtype=jnp.bfloat16), params)
+    copying = unifreeze.optimizer(params, "train first", optax.sgd(1), master=jnp.float32)
+    transforms = {"wide": copying, "train": optax.sgd(1)}
+    spec = "train first as wide; train second"
+    [problem] = problems(loss, params, spec, transforms=transforms, has_aux=True)
+    assert "in 'second' is bfloat16" in problem
+
+
+def test_arguments_that_cannot_be_shapes():
+    def loss(params, x, ids, mask):
+        return dense(x, params)[mask].sum() * len(ids[0])
+
+    ids, mask = np.array(["a", "b"]), np.array([True, False])
+    with pytest.raises(SpecError, match="close over it"):
+        problems(loss, layer(), "", shape(2, 4), ids, mask)
+    assert problems(functools.partial(loss, mask=mask), layer(), "", shape(2, 4), ids) == []
+
+
 def test_odd_keys_and_python_numbers():
     params = {"used": 1.0, "a\n<b>": {"w": np.ones(2)}}
     [problem] = problems(lambda p, name, *, n: p["used"] * len(name) * n, params, "", "text", n=2)
@@ -313,6 +453,8 @@ def test_mistakes_in_the_call():
         unifreeze.diagnose(LISTED, loss, "train head")
     with pytest.raises(SpecError, match="comes from on_parts"):
         problems(unifreeze.on_parts(loss), LISTED, "train head")
+    with pytest.raises(SpecError, match="these are its halves"):
+        problems(loss, unifreeze.partition(LISTED, "train head"), "train head")
     with pytest.raises(SpecError, match="'slow' has no optimizer"):
         problems(loss, LISTED, "train head as slow", transforms=optax.sgd(1))
     with pytest.raises(TypeError, match="must return a pair"):

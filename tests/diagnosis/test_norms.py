@@ -89,23 +89,31 @@ def test_arrays_sharded_along_the_cut(axis_type):
         assert floats(jax.jit(lambda x: unifreeze.norms(x, SLICES))(placed)) == of_slices(tree())
 
 
-def test_inside_shard_map_the_shards_are_added_up():
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_inside_shard_map_the_shards_are_added_up(check_vma):
     mesh = jax.make_mesh((2, 2), ("x", "y"), (AxisType.Auto,) * 2, devices=jax.devices("cpu")[:4])
     arrays, text = tree(), "train w[2:] as rows; train head"
     plan, specs = unifreeze.plan(arrays, text), {"body": P(), "head": P(), "w": P(None, "y")}
 
     def mapped(fn):
-        return jax.jit(jax.shard_map(fn, mesh=mesh, in_specs=(specs,), out_specs=P()))
+        options = {"in_specs": (specs,), "out_specs": P(), "check_vma": check_vma}
+        return jax.jit(jax.shard_map(fn, mesh=mesh, **options))
 
     def both(x):
-        return unifreeze.norms(x, plan), unifreeze.norms(unifreeze.partition(x, plan)[0], plan)
+        halves = unifreeze.partition(x, plan)
+        return [unifreeze.norms(given, plan) for given in (x, halves[0], halves)]
 
     for found in mapped(both)(arrays):
         assert floats(found) == {"rows": norm(arrays["w"][2:]), "train": norm(arrays["head"])}
     with pytest.raises(SpecError, match=r"rest of 'weight'.*unifreeze\.plan"):
         mapped(lambda x: unifreeze.norms(x, "train w")).trace(arrays)
-    with pytest.raises(SpecError, match="rest of 'weight'"):
-        mapped(lambda x: both(x | {"w": x["w"] * jax.lax.axis_index("x")})).trace(arrays)
+    with pytest.raises(SpecError, match=r"rest of 'weight'.*unifreeze\.plan"):
+        mapped(lambda x: unifreeze.norms(unifreeze.partition(x, "train w"), "train w")).trace(
+            arrays
+        )
+    if check_vma:
+        with pytest.raises(SpecError, match="rest of 'weight'"):
+            mapped(lambda x: both(x | {"w": x["w"] * jax.lax.axis_index("x")})).trace(arrays)
 
 
 def test_the_frozen_half_is_refused():

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 
 class WithoutArrays(NamedTuple):
@@ -25,12 +26,18 @@ class _Instance(NamedTuple):
     attributes: WithoutArrays
 
 
+def is_array(value: Any, kinds: Any) -> bool:
+    """A NumPy array of texts, objects or dates is none, since JAX cannot hold it."""
+    is_foreign = isinstance(value, np.ndarray) and value.dtype.kind in "OSUTMm"
+    return isinstance(value, kinds) and not is_foreign
+
+
 def split_arrays(tree: Any, kinds: Any = jax.Array) -> tuple[list[Any], WithoutArrays]:
     """The arrays of a pytree, with those inside its plain dataclasses, and the rest of it."""
     leaves, treedef = jax.tree.flatten(tree)
     arrays, others = [], []
     for leaf in leaves:
-        if isinstance(leaf, kinds):
+        if is_array(leaf, kinds):
             held, other = [leaf], None
         elif dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
             held, attributes = split_arrays(_attributes(leaf), kinds)

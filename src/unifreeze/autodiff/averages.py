@@ -16,6 +16,7 @@ from unifreeze.autodiff.marks import Marks, combined, compact, merged
 from unifreeze.autodiff.spread import Spread
 
 _MAY_BE_FALSE, _MAY_BE_TRUE, _SUMMED, _MIXED = 1, 2, 4, 8
+"""Zero counts as false."""
 _UNKNOWN = _MAY_BE_FALSE | _MAY_BE_TRUE
 _MOST_FLAGS = 2**20
 """A larger array of booleans is a mask for attention, say, and not worth reading."""
@@ -29,6 +30,8 @@ def moving_elements(traced: jaxprs.Closed) -> list[np.ndarray]:
 
 class _Averages(Spread):
     def constant(self, value: Any) -> Marks:
+        if jaxprs.is_zero(value):
+            return _MAY_BE_FALSE
         is_flags = getattr(value, "dtype", None) == np.dtype(bool) and value.size <= _MOST_FLAGS
         if not is_flags or isinstance(value, Tracer | jax.Ref):
             return _UNKNOWN
@@ -38,6 +41,8 @@ class _Averages(Spread):
         name, bits = jaxprs.operation(eqn), combined([0, *map(merged, args)])
         if name == "reduce_and":
             return bits
+        if name == "mul" and _MAY_BE_FALSE in map(merged, args):
+            return _MAY_BE_FALSE  # A momentum of 1 takes none of the batch.
         if name == "select_n" and len(args) == 3:
             picks = zip(args[1:], (_MAY_BE_FALSE, _MAY_BE_TRUE), strict=True)
             return combined([combined([case, args[0] & bit], _if_any) for case, bit in picks])

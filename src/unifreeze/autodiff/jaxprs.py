@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.core import Tracer
 from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
@@ -12,6 +13,8 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 """What tracing raises for Python code that reads an array's value."""
+
+PRODUCTS = frozenset({"dot_general", "ragged_dot_general", "conv_general_dilated"})
 
 _OTHER_NAMES = {
     "pjit": "jit",
@@ -40,6 +43,17 @@ def parameters(eqn: JaxprEqn) -> dict[str, Any]:
 def prevents_cse(remat: JaxprEqn) -> Any:
     """A `remat`'s `prevent_cse`: one boolean, or one for each argument."""
     return parameters(remat).get("prevent_cse", True)
+
+
+def is_backward(eqn: JaxprEqn) -> bool:
+    """Whether a backward pass has made it. Its name in a profile says so."""
+    return "transpose(" in str(eqn.source_info.name_stack)
+
+
+def is_zero(constant: Any) -> bool:
+    """Whether it is the number 0. An array of zeros may be no more than a blank batch."""
+    is_number = isinstance(constant, int | float | complex | np.generic | np.ndarray)
+    return bool(is_number and np.ndim(constant) == 0 and constant == 0)
 
 
 def is_staging() -> bool:

@@ -4,6 +4,7 @@ A mark is a set of bits, whose meaning is the caller's. Where in doubt, an eleme
 """
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -20,6 +21,7 @@ Marks = Any
 Shape = tuple[int, ...]
 
 _MOST_CELLS = 2**18
+_MOST_REGROUPED = 512
 _UNCHANGED = frozenset(
     {"convert_element_type", "copy", "device_put", "name", "optimization_barrier", "pvary"}
     | {"reduce_precision", "reshard", "sharding_constraint", "stop_gradient", "frozen_outside"}
@@ -75,9 +77,14 @@ def with_rank(marks: Marks, rank: int) -> np.ndarray:
 
 
 def reshaped(marks: Marks, old: Shape, new: Shape) -> Marks:
-    """Marks stay apart along an axis that the new shape has too."""
+    """Marks stay apart along an axis that the new shape has too, and along regrouped layers."""
     if isinstance(marks, int):
         return marks
+    for i, j in itertools.product(range(len(old) + 1), range(len(new) + 1)):
+        is_alike = math.prod(marks.shape[i:]) == 1
+        if is_alike and math.prod(old[:i]) == math.prod(new[:j]) <= _MOST_REGROUPED:
+            layers = np.broadcast_to(marks, old[:i] + marks.shape[i:])
+            return compact(layers.reshape(new[:j] + (1,) * (len(new) - j)))
     places = {(math.prod(new[:axis]), length): axis for axis, length in enumerate(new)}
     kept = [places.get((math.prod(old[:axis]), length)) for axis, length in enumerate(old)]
     marks = merged_along(marks, [axis for axis, place in enumerate(kept) if place is None])

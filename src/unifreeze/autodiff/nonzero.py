@@ -15,8 +15,7 @@ from unifreeze.autodiff.spread import Spread
 
 _ZERO, _ANYTHING = 0, 1
 
-_ELEMENTWISE = frozenset({"add", "add_any", "sub", "neg", "real", "imag", "conj", "complex"})
-_PRODUCTS = frozenset({"conv_general_dilated", "ragged_dot_general"})
+_SUMS = frozenset({"add", "add_any", "sub", "neg", "real", "imag", "conj", "complex"})
 _LINEAR_IN = {
     **dict.fromkeys(
         ("gather", "dynamic_slice", "cumsum", "fft", "tile", "reduce_window_sum"), (0,)
@@ -37,13 +36,11 @@ def nonzero_elements(traced: jaxprs.Closed) -> list[np.ndarray]:
 
 class _Nonzero(Spread):
     def constant(self, value: Any) -> Marks:
-        # An array that the loss closes over may be no more than a blank example of a batch.
-        is_number = isinstance(value, int | float | complex | np.generic | np.ndarray)
-        return _ZERO if is_number and np.ndim(value) == 0 and value == 0 else _ANYTHING
+        return _ZERO if jaxprs.is_zero(value) else _ANYTHING
 
     def computed(self, eqn: JaxprEqn, args: list[Marks]) -> Marks:
         name = jaxprs.operation(eqn)
-        if name in _ELEMENTWISE:
+        if name in _SUMS:
             return combined(args)
         if name == "select_n":
             return combined(args[1:])
@@ -56,7 +53,7 @@ class _Nonzero(Spread):
             return summed if isinstance(summed, int) else summed.squeeze(tuple(eqn.params["axes"]))
         if name == "dot_general":
             return _product(eqn, *args)
-        if name in _PRODUCTS:
+        if name in jaxprs.PRODUCTS:
             return merged(args[0]) & merged(args[1])
         if name in _LINEAR_IN or name in _OVER_DEVICES:
             return max(merged(args[i]) for i in _LINEAR_IN.get(name, range(len(args))))

@@ -9,7 +9,7 @@ import numpy as np
 from jax.core import Tracer
 from jax.sharding import NamedSharding
 
-from unifreeze.autodiff.arrays import split_arrays
+from unifreeze.autodiff.arrays import is_array, split_arrays
 from unifreeze.backends import mutable
 from unifreeze.backends.flat import FlatModel
 
@@ -33,7 +33,7 @@ class ShapedCall:
         self.arrays = {
             i: _shape_of(value)
             for i, (leaf, value) in enumerate(zip(flat.view.leaves, flat.values, strict=True))
-            if isinstance(value, ARRAYS_OR_SHAPES) or (leaf.can_train and np.isscalar(value))
+            if is_array(value, ARRAYS_OR_SHAPES) or (leaf.can_train and np.isscalar(value))
         }
         self.model = replace(
             flat, values=[self.arrays.get(i, x) for i, x in enumerate(flat.values)]

@@ -45,10 +45,11 @@ class Spread:
             return self.constant(atom.val) if isinstance(atom, Literal) else known[atom]
 
         for eqn in jaxpr.eqns:
-            known.update(zip(eqn.outvars, self._apply(eqn, [*map(read, eqn.invars)]), strict=True))
+            known.update(zip(eqn.outvars, self.apply(eqn, [*map(read, eqn.invars)]), strict=True))
         return list(map(read, jaxpr.outvars))
 
-    def _apply(self, eqn: JaxprEqn, args: list[Marks]) -> list[Marks]:
+    def apply(self, eqn: JaxprEqn, args: list[Marks]) -> list[Marks]:
+        """The marks of the results of any one operation."""
         name = jaxprs.operation(eqn)
         if name == "scan":
             return self._scan(eqn, args)

@@ -1,5 +1,6 @@
 """A loss and its gradient as one traced program, and the questions that can be put to it."""
 
+import itertools
 import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from unifreeze.autodiff import frozen, jaxprs
 from unifreeze.autodiff.averages import moving_elements
 from unifreeze.autodiff.marks import Marks
 from unifreeze.autodiff.nonzero import nonzero_elements
+from unifreeze.autodiff.penalties import of_themselves
 from unifreeze.autodiff.products_order import upstream_of_parts
 from unifreeze.autodiff.shaped_call import ShapedCall
 from unifreeze.backends.flat import flatten
@@ -56,12 +58,24 @@ class TracedStep:
         is_read = jaxprs.inputs_read(self._forward)
         self.read = {i for i, read in zip(self._leaves, is_read, strict=False) if read}
         """The leaves from which the loss is computed."""
+        self._reads_arguments = any(is_read[len(self._leaves) :])
+        first = 1 + len(self._statistics)
+        self._backward = jaxprs.needed_for(self._traced, range(first, first + len(self._trained)))
 
     def gradients(self) -> dict[int, np.ndarray]:
         """For each trained leaf, booleans that broadcast to it: false where no gradient comes."""
-        first = 1 + len(self._statistics)
-        traced = jaxprs.needed_for(self._traced, range(first, first + len(self._trained)))
-        return dict(zip(self._trained, nonzero_elements(traced), strict=True))
+        return dict(zip(self._trained, nonzero_elements(self._backward), strict=True))
+
+    def only_penalised(self) -> set[int]:
+        """The trained leaves whose gradient is computed from themselves alone.
+
+        A loss that reads no argument has none, since it may be a plain function of the parameters.
+        """
+        if not self._reads_arguments:
+            return set()
+        positions = {i: position for position, i in enumerate(self._leaves)}
+        found = of_themselves(self._backward, [positions[i] for i in self._trained])
+        return set(itertools.compress(self._trained, found))
 
     def statistics(self) -> list[tuple[NewStatistic, np.ndarray]]:
         """Each with booleans that broadcast to it: true where the call has moved it."""

@@ -48,6 +48,9 @@ class Count(NamedTuple):
     Some models number their blocks from the output. To freeze those that run first is then the
     usual recipe, and no sign of a mistake.
     """
+    gives_rates: bool = True
+    by_role: str = ""
+    """If it counts without `@blocks`, what to write so that it counts with that."""
 
     def is_upset_by(self, early: int, late: int) -> bool:
         """Whether it matters that the block counted `late` runs before the one counted `early`."""
@@ -60,6 +63,7 @@ class Head(NamedTuple):
 
     leaves: list[Cursor]
     scope: Node
+    is_declared: bool
 
 
 class Assumptions:
@@ -71,6 +75,8 @@ class Assumptions:
         self._matcher = Matcher(plan.outline, plan.rules.definitions)
         self._definitions = plan.rules.definitions
         self._followed: set[tuple[Role, bool, bool]] = set()
+        defined = self._nodes((_BLOCKS, _ALL)) if self._matcher.defines(_BLOCKS) else []
+        self.defined_blocks = [x for run in _runs(defined).values() for x in run.values()]
         for line in plan.rules.statements:
             if isinstance(line, Rule | Change):
                 decays = isinstance(line, Rule) and line.decay not in (None, 1)
@@ -104,15 +110,18 @@ class Assumptions:
             self._add_selection(self._definitions[role.name], trains, decays)
 
     def _add_brackets(self, steps: Steps, index: Index, trains: bool, decays: bool) -> None:
-        is_by_number = not decays and steps[-2:-1] != (_BLOCKS,)
+        has_role = steps[-2:-1] == (_BLOCKS,)
+        is_by_number = not (decays or has_role)
         if is_by_number and not _counts_back(index):
             return
-        picked = _runs(self._nodes(steps))
+        picked, own = _runs(self._nodes(steps)), f"'{brief(Selector(steps))}'"
+        words = own + " with 'decay'" * decays
+        by_role = "" if has_role else f"'{brief(Selector((_BLOCKS, index)))}' for {own}"
         for run, blocks in _runs(self._nodes((*steps[:-1], _ALL))).items():
             taken = picked.get(run, {})
             ranks = [(i + 1) * (i in taken) if decays else (i in taken) == trains for i in blocks]
-            words = f"'{brief(Selector(steps))}'" + " with 'decay'" * decays
-            self.counts.append(Count(words, list(blocks.values()), ranks, is_by_number))
+            count = Count(words, list(blocks.values()), ranks, is_by_number, decays, by_role)
+            self.counts.append(count)
 
     def _add_depths(self, rule: Rule) -> None:
         """For `layerwise`, and for `decay` in a rule that has no brackets to count its blocks."""
@@ -137,7 +146,7 @@ class Assumptions:
     def _blocks_around(self, hits: list[Cursor]) -> list[Cursor]:
         """The whole blocks that `decay` counts: the spec's own if they hold a hit, or a run."""
         selected = {hit.node for hit in hits}
-        defined = self._nodes((_BLOCKS, _ALL)) if self._matcher.defines(_BLOCKS) else []
+        defined = [cursor for block in self.defined_blocks for cursor in block]
         if any(not selected.isdisjoint(cursor.node.leaves()) for cursor in defined):
             return defined
         inferring = Matcher(self._matcher.outline, {})
@@ -151,8 +160,9 @@ class Assumptions:
             [x.node for x in self._nodes(before)] if before else [self._matcher.outline.view.root]
         )
         for scope in dict.fromkeys(scopes):
-            head = Head([leaf for leaf in leaves if scope in leaf.node.lineage()], scope)
-            self.heads += [head] if head.leaves and head not in self.heads else []
+            if own := [leaf for leaf in leaves if scope in leaf.node.lineage()]:
+                head = Head(own, scope, self._matcher.defines(_HEAD))
+                self.heads += [head] if head not in self.heads else []
 
     def _nodes(self, steps: Steps) -> list[Cursor]:
         """Part of a selector may fail alone, as one of several options may."""

@@ -1,27 +1,32 @@
 """`diagnose`: what a spec will do to a run, found by tracing the loss before there is one."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import optax
 
 from unifreeze.autodiff.differentiate import CLOSURE, EVERYWHERE
 from unifreeze.autodiff.gradients import dense_leaves
+from unifreeze.autodiff.jaxprs import NEEDS_VALUES
 from unifreeze.autodiff.shaped_call import ShapedCall
 from unifreeze.autodiff.traced_step import TracedStep
 from unifreeze.backends.mutable import refuse_refs
 from unifreeze.diagnosis.memory import Memory, measured_later
 from unifreeze.diagnosis.moving_norms import moving_statistics
 from unifreeze.diagnosis.no_gradient import without_gradient
-from unifreeze.diagnosis.running_order import is_bias_or_scale, out_of_order
-from unifreeze.diagnosis.short_selectors import listed, selectors_for
-from unifreeze.errors import SpecError
+from unifreeze.diagnosis.running_order import out_of_order
+from unifreeze.diagnosis.short_selectors import cited, selectors_for
+from unifreeze.errors import SpecError, SpecWarning
 from unifreeze.planning.arguments import TAKES_HALVES
+from unifreeze.planning.halves import are_halves
 from unifreeze.planning.plan import Plan, SpecLike, bind
 from unifreeze.regions.region import Region
 from unifreeze.text import in_units, printable, table
-from unifreeze.train.master import master_dtype
+from unifreeze.train.groups import group_stages
+from unifreeze.train.master import MasterState, master_dtype
 from unifreeze.train.optimizer import Transform, optimizer
 from unifreeze.train.partition import partition
 
@@ -33,6 +38,7 @@ _DENSE_FIXES = {
     CLOSURE: "Pass that array as an argument of the function with the custom derivative",
     EVERYWHERE: "Train only rows or only columns",
 }
+"""By the causes that `dense_arrays` gives. A loss that reads values is refused before this."""
 
 
 class Diagnosis:
@@ -133,7 +139,7 @@ def diagnose(
     Returns:
         A `Diagnosis` to print, with `problems`, `peak_bytes` and the parts of that.
     """
-    _check_loss(fn)
+    _check_arguments(fn, params)
     flat, plan = bind(params, spec, backend)
     refuse_refs(flat)
     master = master_dtype(master, plan)
@@ -144,20 +150,20 @@ def diagnose(
     tx = optimizer(shapes, plan, transforms, backend=backend)
     halves = partition(shapes, plan, backend=backend, master=master)
 
-    step = TracedStep(call, plan)
+    step = _traced(call, plan)
     problems = [
         *without_gradient(step, plan),
         *out_of_order(step, plan),
         *moving_statistics(step, plan),
         *_running_dense(call, plan),
-        *_without_master(plan, master),
+        *_without_master(plan, master, tx, halves[0]),
     ]
     return Diagnosis(
         list(dict.fromkeys(map(printable, problems))), measured_later(call, halves, tx)
     )
 
 
-def _check_loss(fn: Any) -> None:
+def _check_arguments(fn: Any, params: Any) -> None:
     if not callable(fn):
         raise SpecError(
             f"diagnose takes the loss first, and not a {type(fn).__name__}: write "
@@ -168,6 +174,22 @@ def _check_loss(fn: Any) -> None:
             "diagnose takes a function of the whole model, and this one comes from on_parts. Pass "
             "the function that you gave to on_parts."
         )
+    if are_halves(params):
+        raise SpecError(
+            "diagnose takes the whole model, and these are its halves. Pass the model, or "
+            "unifreeze.combine(trainable, frozen), and master= if partition had that."
+        )
+
+
+def _traced(call: ShapedCall, plan: Plan) -> TracedStep:
+    try:
+        return TracedStep(call, plan)
+    except NEEDS_VALUES as error:
+        raise SpecError(
+            "the loss needs the values of an array, and diagnose passes only shapes, as jit does. "
+            "If that array is an argument, such as a NumPy mask, close over it: "
+            "functools.partial(loss, mask=mask)."
+        ) from error
 
 
 def _running_dense(call: ShapedCall, plan: Plan) -> Iterator[str]:
@@ -176,26 +198,39 @@ def _running_dense(call: ShapedCall, plan: Plan) -> Iterator[str]:
         return
     causes: dict[str, list[int]] = {}
     for i, cause in dense_leaves(call, plan).items():
-        if not (cause in ("add", "mul") and is_bias_or_scale(plan.outline, plan.view.node(i))):
+        if not (cause in ("add", "mul") and plan.outline.kinds.is_bias_or_scale(plan.view.node(i))):
             causes.setdefault(cause, []).append(i)
     for cause, leaves in causes.items():
         names = [plan.view.path(i) for i in plan.view.ordered if i in leaves]
         yield (
-            f"a slice of {listed(names)} trains, but runs dense because of {cause}: each step "
+            f"a slice of {cited(names)} trains, but runs dense because of {cause}: each step "
             "joins the whole array and computes its whole gradient. "
             f"{_DENSE_FIXES.get(cause, _DENSE_FIX)}, or train or freeze all of it."
         )
 
 
-def _without_master(plan: Plan, master: Any) -> Iterator[str]:
+def _without_master(plan: Plan, master: Any, tx: Any, trainable: Any) -> Iterator[str]:
     narrow: dict[str, dict[int, Region]] = {}
     for i, (leaf, region) in enumerate(zip(plan.view.leaves, plan.trained, strict=True)):
         dtype = leaf.dtype if master is None else master
         if region is not None and jnp.dtype(dtype).itemsize <= 2:
             narrow.setdefault(str(dtype), {})[i] = region
-    for dtype, regions in narrow.items():
+    uncopied = _not_copied_by(tx, trainable, plan) if narrow else set()
+    for dtype, found in narrow.items():
+        if not (regions := {i: region for i, region in found.items() if i in uncopied}):
+            continue
         yield (
-            f"what trains in {listed(selectors_for(plan.outline, regions))} is {dtype} with no "
+            f"what trains in {cited(selectors_for(plan.outline, regions))} is {dtype} with no "
             "master copy, so rounding loses any update that is small beside its weight. Pass "
             "master=jnp.float32 here and to partition, or for whole trees to optimizer."
         )
+
+
+def _not_copied_by(tx: Any, trainable: Any, plan: Plan) -> set[int]:
+    """The leaves of the groups whose own optimizer keeps no master copy."""
+    with warnings.catch_warnings(action="ignore", category=SpecWarning):
+        state = jax.eval_shape(tx.init, trainable)
+    parts = jax.tree.leaves_with_path(state, lambda x: isinstance(x, MasterState))
+    copying = {key for keys, x in parts if isinstance(x, MasterState) for key in keys}
+    stages = group_stages(plan).items()
+    return {i for x, own in stages if jax.tree_util.DictKey(str(x)) not in copying for i in own}

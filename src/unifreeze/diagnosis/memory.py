@@ -42,9 +42,12 @@ def measured_later(call: ShapedCall, halves: tuple[Any, Any], tx: Any) -> Callab
 
 
 def _measured(call: ShapedCall, halves: tuple[Any, Any], tx: Any) -> Memory:
-    """Compiles a step that donates the trainable half and the optimizer's state."""
-    trainable, frozen = halves
-    frozen_arrays, frozen_others = split_arrays(frozen, ARRAYS_OR_SHAPES)
+    """Compiles a step that donates the trainable half and the optimizer's state.
+
+    It returns its loss, as nearly all do. Without that, the compiler may need far less memory.
+    """
+    frozen_arrays, frozen_others = split_arrays(halves[1], ARRAYS_OR_SHAPES)
+    trainable, frozen_arrays = _on_one_mesh((halves[0], frozen_arrays))
     on_halves = on_parts(functools.partial(_loss_and_results, call))
 
     def step(trainable: Any, state: Any, frozen_arrays: list[Any], arguments: list[Any]) -> Any:
@@ -55,7 +58,7 @@ def _measured(call: ShapedCall, halves: tuple[Any, Any], tx: Any) -> Memory:
         # Most optimizers ignore these. Line searches and schedules that watch the loss need them.
         extra = {"value": value, "grad": grads, "value_fn": lambda half: loss(half)[0]}
         updates, state = tx.update(grads, state, trainable, **extra)
-        return optax.apply_updates(trainable, updates), state, results
+        return optax.apply_updates(trainable, updates), state, (value, results)
 
     # What these would say has been said already, as a warning or as a problem.
     with warnings.catch_warnings(action="ignore", category=SpecWarning):
@@ -81,6 +84,17 @@ def _loss_and_results(call: ShapedCall, model: Any, arguments: list[Any]) -> tup
     loss, aux = call.run(model, arguments)
     arrays, _ = split_arrays((aux, mutable.without(*watch.changes())))
     return loss, [array for array in arrays if id(array) not in weights]
+
+
+def _on_one_mesh(shapes: Any) -> Any:
+    """If any array is on a mesh, the others have a copy on each of its devices."""
+    named = [x.sharding for x in jax.tree.leaves(shapes) if isinstance(x.sharding, NamedSharding)]
+    if not named:
+        return shapes
+    copied = NamedSharding(named[0].mesh, jax.P())
+    return jax.tree.map(
+        lambda x: x if isinstance(x.sharding, NamedSharding) else x.update(sharding=copied), shapes
+    )
 
 
 def _first_state(tx: Any, trainable: Any) -> tuple[Any, Any]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from unifreeze.autodiff.traced_step import NewStatistic, TracedStep
-from unifreeze.diagnosis.short_selectors import listed, selectors_for
+from unifreeze.diagnosis.short_selectors import cited, selectors_for
 from unifreeze.planning.plan import Plan
 from unifreeze.regions.grid import as_mask
 from unifreeze.regions.intervals import where_true
@@ -26,6 +26,16 @@ class _Layer(NamedTuple):
     below: Path = ()
 
 
+class _Fit(NamedTuple):
+    """How well a layer's address fits the path of a statistic. The greatest is the best."""
+
+    shared_names: int
+    """How many names the two have in common at their ends."""
+    names_down_to_module: int
+    """How much of the path leads to the layer's module: all, if it has parameters itself."""
+    is_whole_address: bool
+
+
 def moving_statistics(step: TracedStep, plan: Plan) -> Iterator[str]:
     """One problem for all such layers. Those that train at any stage are not frozen."""
     regions: dict[int, Region] = {}
@@ -38,8 +48,9 @@ def moving_statistics(step: TracedStep, plan: Plan) -> Iterator[str]:
             bare.append(spelt((*layer.module.path, *layer.below)))
     if names := [*selectors_for(plan.outline, regions), *bare]:
         yield (
-            f"BatchNorm is frozen in {listed(names)}, but its running statistics move. Wrap the "
-            "loss in unifreeze.hold_norms(loss, spec), or run those layers in evaluation mode."
+            f"BatchNorm is frozen in {cited(names)}, but its running statistics move. Wrap the "
+            "loss in unifreeze.hold_norms(loss, spec), or if the loss merges a state into a "
+            "module, wrap a function of that module. Or run those layers in evaluation mode."
         )
 
 
@@ -69,24 +80,36 @@ def _moved_layers(step: TracedStep, view: View) -> dict[_Layer, tuple[tuple[int,
 def _layer_of(view: View, modules: dict[Path, Node], statistic: NewStatistic) -> _Layer | None:
     """The layer that a statistic belongs to, if that is sure.
 
-    An auxiliary result may hold the statistics of part of the model, under keys of its own. So it
-    is the layer whose address has the longest ending in common with the statistic's. Of several,
-    one with parameters of its own comes first, and then one whose whole address that ending is.
+    An auxiliary result may hold the statistics of part of the model, under keys of its own. So
+    paths are compared by their ends.
     """
-    path, fits = statistic.layer, defaultdict(list)
-    # Without parameters, only its name tells a layer from the mean and variance of a metric.
-    is_named = bool(path and NORM_LAYER.search(path[-1]))
-    for start in [0] if statistic.is_in_model else range(len(path) * is_named):
-        for stop in range(start + 1, len(path)):
-            if module := modules.get(path[start:stop]):
-                fits[len(path) - start, stop, True].append(_Layer(module, path[stop:]))
+    fits = [*_with_parameters(view, modules, statistic), *_without_parameters(modules, statistic)]
+    best = max((fit for fit, _ in fits), default=None)
+    layers = [layer for fit, layer in fits if fit == best]
+    return layers[0] if len(layers) == 1 and statistic.shape else None
+
+
+def _with_parameters(
+    view: View, modules: dict[Path, Node], statistic: NewStatistic
+) -> Iterator[tuple[_Fit, _Layer]]:
+    path = statistic.layer
     for address, module in modules.items():
         is_near = address[-1:] == path[-1:] and not statistic.is_in_model
         if (is_near or address == path) and _could_have(view, module, statistic.shape):
             shared = len(common_prefix([address[::-1], path[::-1]]))
-            fits[shared, len(path), shared == len(address)].append(_Layer(module))
-    best = fits[max(fits)] if fits else []
-    return best[0] if len(best) == 1 and statistic.shape else None
+            yield _Fit(shared, len(path), shared == len(address)), _Layer(module)
+
+
+def _without_parameters(
+    modules: dict[Path, Node], statistic: NewStatistic
+) -> Iterator[tuple[_Fit, _Layer]]:
+    """In an auxiliary result, only its name tells such a layer from the moments of a metric."""
+    path = statistic.layer
+    is_named = bool(path and NORM_LAYER.search(path[-1]))
+    for start in [0] if statistic.is_in_model else range(len(path) * is_named):
+        for stop in range(start + 1, len(path)):
+            if module := modules.get(path[start:stop]):
+                yield _Fit(len(path) - start, stop, True), _Layer(module, path[stop:])
 
 
 def _could_have(view: View, layer: Node, shape: tuple[int, ...]) -> bool:

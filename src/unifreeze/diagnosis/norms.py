@@ -31,12 +31,13 @@ def norms(tree: Any, spec: SpecLike, *, backend: str | None = None) -> dict[str,
     Args:
         tree: Gradients, updates or parameters: of the whole model, or as `(trainable, frozen)`.
             The trainable half alone needs a `Plan` of the whole model for a spec.
-        spec: What trains. Inside `shard_map` it must be a `Plan`, and the shards are added up.
+        spec: What trains. Inside `shard_map` or `pmap` pass a `Plan`, and shards are added up.
         backend: The framework of plain dicts, in place of a guess.
 
     Returns:
         A scalar for each of the plan's groups, in float32 or wider. An empty group has 0.
     """
+    whole_plan = spec if isinstance(spec, Plan) else None
     if are_halves(tree):
         tree, spec = tree[0], bind(Halves(*tree).shapes(), spec, backend)[1]
     refuse_frozen_half(tree, "(trainable, frozen)")
@@ -50,7 +51,8 @@ def norms(tree: Any, spec: SpecLike, *, backend: str | None = None) -> dict[str,
             found = _sum_of_squares(array)
             if inside_shard_map():
                 share = jnp.size(array) / max(1, owned[i].region.size)
-                found = _over_shards(found, _shards(spec, plan, i, share), plan.view.path(i))
+                shards = None if whole_plan is None else _shards(whole_plan, plan, i, share)
+                found = _over_shards(found, shards, plan.view.path(i))
             squares[stage.group] = squares[stage.group] + found
     return {group: jnp.sqrt(total) for group, total in squares.items()}
 
@@ -61,28 +63,33 @@ def _sum_of_squares(array: jax.Array) -> jax.Array:
     return jnp.sum(jnp.real(wide * jnp.conj(wide)))
 
 
-def _shards(spec: SpecLike, plan: Plan, i: int, share: float) -> int | None:
-    """Into how many shards leaf `i` is split, if that is known.
+def _shards(whole_plan: Plan, plan: Plan, i: int, share: float) -> int:
+    """Into how many shards leaf `i` is split.
 
-    `plan` is `spec` fitted to the tree, and the tree holds `share` of what trains in it.
+    `plan` is `whole_plan` fitted to the tree, and the tree holds `share` of what trains in it.
     """
-    if not isinstance(spec, Plan):
-        return None
     leaf = plan.view.leaves[i]
-    whole = spec.view.leaves[spec.view.index[leaf.address]]
+    whole = whole_plan.view.leaves[whole_plan.view.index[leaf.address]]
     return round(whole.size / (leaf.size * share)) if share else 1
 
 
 def _over_shards(squares: jax.Array, shards: int | None, path: str) -> jax.Array:
     """Inside `shard_map`, the sum for the whole array from that for this device's shard."""
-    mesh, varying = jax.sharding.get_abstract_mesh(), jax.typeof(squares).manual_axis_type.varying
-    if shards == 1 or (shards is None and not varying):
+    mesh = jax.sharding.get_abstract_mesh()
+    # Under `pmap` or `check_vma=False`, JAX does not mark what varies between devices.
+    is_marked = bool(_varying(jax.lax.axis_index(mesh.manual_axes)))
+    axes = tuple(x for x in mesh.manual_axes if x in _varying(squares) or not is_marked)
+    devices = math.prod(mesh.shape[name] for name in axes)
+    if shards == 1 or (shards is None and devices == 1):
         return squares
-    axes = tuple(name for name in mesh.manual_axes if name in varying) or mesh.manual_axes
-    if shards == math.prod(mesh.shape[name] for name in axes):
-        return jax.lax.psum(squares, axes)
+    if shards is not None and (shards == devices or not is_marked):
+        return jax.lax.psum(squares, axes) * (shards / devices)  # Some devices may hold copies.
     advice = "pass unifreeze.plan(params, spec), made outside, as the spec, or " * (shards is None)
     raise SpecError(
-        f"inside shard_map it is not clear which devices hold the rest of '{path}'. For the norm "
-        f"of whole arrays, {advice}call norms outside shard_map and inside the same jit."
+        f"inside shard_map or pmap it is not clear which devices hold the rest of '{path}'. For "
+        f"the norm of whole arrays, {advice}call norms outside, within the same jit."
     )
+
+
+def _varying(array: jax.Array) -> frozenset[Any]:
+    return jax.typeof(array).manual_axis_type.varying

@@ -8,7 +8,7 @@ import numpy as np
 from unifreeze.autodiff.marks import Marks, combined
 from unifreeze.autodiff.traced_step import TracedStep
 from unifreeze.diagnosis.assumptions import Assumptions, Count, Head
-from unifreeze.diagnosis.short_selectors import listed, selectors_for
+from unifreeze.diagnosis.short_selectors import cited, selectors_for
 from unifreeze.planning.cursor import Cursor
 from unifreeze.planning.plan import Plan
 from unifreeze.regions.intervals import Cuts, positions
@@ -17,18 +17,19 @@ from unifreeze.text import abridged
 from unifreeze.view.node import Node
 from unifreeze.view.outline import Outline
 
-Part = frozenset[tuple[int, Cuts]]
+Weights = frozenset[tuple[int, Cuts]]
 """The weights of a block or of a layer: leaves by their positions, each with its slice."""
 
 _MOST_SHOWN = 6
+_BY_NUMBERS = "name the blocks that you mean by their own numbers"
 
 
 def out_of_order(step: TracedStep, plan: Plan) -> Iterator[str]:
     """One problem for each run of blocks, and for each head."""
     assumed, outline = Assumptions(plan), plan.outline
-    runs: dict[tuple[Part, ...], list[Count]] = {}
+    runs: dict[tuple[Weights, ...], list[Count]] = {}
     for count in (count for count in assumed.counts if len(set(count.ranks)) > 1):
-        runs.setdefault(tuple(_part(outline, block) for block in count.blocks), []).append(count)
+        runs.setdefault(tuple(_weights(outline, block) for block in count.blocks), []).append(count)
     layers = [_layers(outline, head) for head in assumed.heads]
     parts = list(itertools.chain(*runs, *itertools.chain(*layers)))
     if not parts:
@@ -38,14 +39,22 @@ def out_of_order(step: TracedStep, plan: Plan) -> Iterator[str]:
         pairs = itertools.combinations(range(len(blocks)), 2)
         swapped = [(i, j) for i, j in pairs if order.runs_before(blocks[j], blocks[i])]
         if upset := [x for x in counts if any(itertools.starmap(x.is_upset_by, swapped))]:
-            yield _about_blocks(upset, order.sorted(blocks))
+            running = order.sorted(blocks)
+            defined = [_weights(outline, block) for block in assumed.defined_blocks]
+            yield _about_blocks(upset, running, _fix_with_role(upset, blocks, running, defined))
     for head, (own, others) in zip(assumed.heads, layers, strict=True):
-        if later := [x for x in others if any(order.runs_before(layer, x) for layer in own)]:
+        later = [x for x in others if any(order.runs_before(layer, x) for layer in own)]
+        if later and head.is_declared:
+            # It may feed a frozen network, as for a perceptual loss.
+            earlier = [x for x in others if any(order.runs_before(x, layer) for layer in own)]
+            inside = _leaves_of_blocks(outline, assumed, {i for x in earlier for i, _ in x})
+            later = [x for x in later if any(i in inside or plan.trained[i] for i, _ in x)]
+        if later:
             yield _about_head(outline, head, later)
 
 
 class _Order:
-    def __init__(self, step: TracedStep, outline: Outline, parts: Iterable[Part]) -> None:
+    def __init__(self, step: TracedStep, outline: Outline, parts: Iterable[Weights]) -> None:
         self._bits = {part: bit for bit, part in enumerate(dict.fromkeys(parts))}
         weights: dict[int, Marks] = {}
         for part, bit in self._bits.items():
@@ -54,17 +63,17 @@ class _Order:
                 weights[i] = combined([weights.get(i, 0), marks])
         self._upstream = step.upstream(weights, len(self._bits))
 
-    def runs_before(self, first: Part, second: Part) -> bool:
+    def runs_before(self, first: Weights, second: Weights) -> bool:
         """It is false of parts that run side by side, and of those that take turns in a loop."""
         return self._feeds(first, second) and not self._feeds(second, first)
 
-    def sorted(self, parts: Sequence[Part]) -> list[int]:
+    def sorted(self, parts: Sequence[Weights]) -> list[int]:
         """Their positions as they run, without those that run neither before nor after another."""
         before = np.array([[self.runs_before(x, y) for y in parts] for x in parts])
         is_ordered = before.any(0) | before.any(1)
         return [int(i) for i in np.argsort(before.sum(0), kind="stable") if is_ordered[i]]
 
-    def _feeds(self, first: Part, second: Part) -> bool:
+    def _feeds(self, first: Weights, second: Weights) -> bool:
         return bool(self._upstream[self._bits[second]] >> self._bits[first] & 1)
 
 
@@ -79,36 +88,60 @@ def _marks(shape: tuple[int, ...], cuts: Cuts, bit: int) -> Marks:
     return combined(marks, np.bitwise_and) if cuts else marks[0]
 
 
-def _part(outline: Outline, cursors: Iterable[Cursor]) -> Part:
+def _weights(outline: Outline, cursors: Iterable[Cursor]) -> Weights:
     """Biases and scales are left out, since no product applies them."""
     return frozenset(
         (node.leaf, cursor.cuts)
         for cursor in cursors
         for node in outline.view.parameters(cursor.node)
-        if node.leaf is not None and not is_bias_or_scale(outline, node)
+        if node.leaf is not None and not outline.kinds.is_bias_or_scale(node)
     )
 
 
-def _layers(outline: Outline, head: Head) -> tuple[list[Part], list[Part]]:
+def _layers(outline: Outline, head: Head) -> tuple[list[Weights], list[Weights]]:
     """Each weight of the head, and each other weight in its scope."""
     inside = {cursor.node.leaf for cursor in head.leaves}
     outside = [Cursor(node) for node in head.scope.leaves() if node.leaf not in inside]
-    own, others = ([_part(outline, [x]) for x in leaves] for leaves in (head.leaves, outside))
+    own, others = ([_weights(outline, [x]) for x in leaves] for leaves in (head.leaves, outside))
     return list(filter(None, own)), list(filter(None, others))
 
 
-def _about_blocks(counts: list[Count], running: list[int]) -> str:
-    blocks = counts[0].blocks
-    names = [_name(block) for block in blocks]
-    as_run = [names[i] for i in running]
+def _leaves_of_blocks(outline: Outline, assumed: Assumptions, earlier: set[int]) -> set[int | None]:
+    """The spec's own blocks, or the runs that begin before the head, or failing those all runs."""
+    if assumed.defined_blocks:
+        nodes = (cursor.node for block in assumed.defined_blocks for cursor in block)
+        return {x.leaf for node in nodes for x in node.leaves()}
+    runs = [{x.leaf for x, _, _ in run.leaves()} for run in outline.runs.under(outline.view.root)]
+    return set().union(*([run for run in runs if run & earlier] or runs))
+
+
+def _about_blocks(counts: list[Count], running: list[int], with_role: str) -> str:
+    names = [_name(block) for block in counts[0].blocks]
     words = " and ".join(dict.fromkeys(count.words for count in counts))
-    fix = "Name the blocks that you mean by their own numbers"
-    if len(running) == len(blocks) and all(map(_is_one_selector, blocks)):
-        fix += f", or count with @blocks, defined as '@blocks = {', '.join(as_run)}'"
+    by_hand = "give each block its own 'lr'" if any(x.gives_rates for x in counts) else _BY_NUMBERS
     return (
         f"the blocks are counted as {abridged(names, _MOST_SHOWN)} by {words}, but they run as "
-        f"{abridged(as_run, _MOST_SHOWN)}. {fix}."
+        f"{abridged([names[i] for i in running], _MOST_SHOWN)}. To follow that order, "
+        f"{', or '.join(filter(None, (with_role, by_hand)))}."
     )
+
+
+def _fix_with_role(
+    counts: list[Count], blocks: Sequence[Weights], running: list[int], defined: list[Weights]
+) -> str:
+    """How to count with `@blocks`, if one line can define that and the spec has no other use of it.
+
+    `blocks` are as they are counted, and `defined` as the spec's own `@blocks` has them.
+    """
+    cursors = counts[0].blocks
+    is_free = not defined or set(defined) == set(blocks)
+    if not (is_free and len(running) == len(blocks) and all(map(_is_one_selector, cursors))):
+        return ""
+    steps = [f"write {count.by_role}" for count in counts if count.by_role]
+    if defined != [blocks[i] for i in running]:
+        verb = "replace the definition of @blocks with" if defined else "add the line"
+        steps.insert(0, f"{verb} '@blocks = {', '.join(_name(cursors[i]) for i in running)}'")
+    return " and ".join(dict.fromkeys(steps))
 
 
 def _outermost(block: list[Cursor]) -> Node:
@@ -128,7 +161,7 @@ def _is_one_selector(block: list[Cursor]) -> bool:
     return is_all and len(block[0].cuts) < 2 and node.leaf is None and node.parent is not None
 
 
-def _about_head(outline: Outline, head: Head, later: list[Part]) -> str:
+def _about_head(outline: Outline, head: Head, later: list[Weights]) -> str:
     view = outline.view
 
     def named(layers: Iterable[Node]) -> list[str]:
@@ -136,17 +169,16 @@ def _about_head(outline: Outline, head: Head, later: list[Part]) -> str:
         return selectors_for(outline, {i: Region.all(view.leaves[i].shape) for i in leaves})
 
     nodes = [view.node(i) for part in later for i, _ in part]
+    fix = "Say which layer is the head in a line '@head = NAME'"
+    if head.is_declared:
+        fix = "Change the definition of @head to the last layer"
     return (
-        f"@head is {listed(named(cursor.node for cursor in head.leaves))}, which is not at the "
-        f"end: its output goes on into {listed(named(map(_with_its_bias, nodes)))}. Say which "
-        "layer is last in a line '@head = NAME', or name what you mean without the role."
+        f"@head is {cited(named(cursor.node for cursor in head.leaves))}, which is not at the "
+        f"end: its output goes on into {cited(named(map(_with_its_bias, nodes)))}. {fix}, look in "
+        "one network only with 'NETWORK.@head', or name what you mean without the role."
     )
 
 
 def _with_its_bias(weight: Node) -> Node:
     layer = weight.parent
     return layer if layer and layer.parent and weight.name == "weight" else weight
-
-
-def is_bias_or_scale(outline: Outline, leaf: Node) -> bool:
-    return outline.kinds.is_bias(leaf) or outline.kinds.of(leaf) == "norm"

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from unifreeze.regions.intervals import Intervals, merged, positions
 from unifreeze.regions.region import Region
+from unifreeze.spec.rules import Rules
 from unifreeze.spec.syntax import brief
 from unifreeze.text import first_few
 from unifreeze.view.node import Node, number
@@ -19,7 +20,7 @@ def selectors_for(outline: Outline, chosen: Mapping[int, Region]) -> list[str]:
     """They match exactly these elements of these leaves, with whole modules and runs folded."""
     view = outline.view
     if view.root.leaf is not None:
-        return [f"**{cut}" for region in chosen.values() for cut in _brackets(region)]
+        return [cut or "**" for region in chosen.values() for cut in _brackets(region)]
     holders = {above for i in chosen for above in view.node(i).lineage()}
 
     def endings(node: Node) -> list[str]:
@@ -44,16 +45,18 @@ def selectors_for(outline: Outline, chosen: Mapping[int, Region]) -> list[str]:
     return [selector.removeprefix(".") for selector in endings(view.root)]
 
 
-def listed(selectors: Sequence[str]) -> str:
+def cited(selectors: Sequence[str]) -> str:
     """As in `'a', 'b' and 7 more`."""
     return first_few([f"'{brief(selector)}'" for selector in selectors], _MOST_NAMED)
 
 
-def rule_for(verb: str, selectors: Sequence[str]) -> str:
+def how_to_freeze(selectors: Sequence[str], rules: Rules) -> str:
     """As in `add the rule 'freeze a, b'`, or in words if that rule is too long to show."""
-    rule = f"{verb} {', '.join(selectors)}"
-    is_shown = len(selectors) <= _MOST_NAMED and brief(rule) == rule
-    return f"add the rule '{rule}'" if is_shown else f"add a rule to {verb} all that"
+    rule = f"freeze {', '.join(selectors)}"
+    if len(selectors) > _MOST_NAMED or brief(rule) != rule:
+        return "add a rule to freeze all that"
+    is_overruled = rule in map(str, rules.rules)
+    return f"move the rule '{rule}' to the end" if is_overruled else f"add the rule '{rule}'"
 
 
 def _as_a_whole(outline: Outline, module: Node, regions: list[Region | None]) -> list[str]:

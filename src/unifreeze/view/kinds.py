@@ -73,6 +73,9 @@ class Kinds:
         # A table of position biases is no bias term: those are vectors, or one for each expert.
         return self._rank(node) <= 1 or self._is_expert_bias(node)
 
+    def is_bias_or_scale(self, node: Node) -> bool:
+        return self.is_bias(node) or self.of(node) == "norm"
+
     @functools.cached_property
     def vocabularies(self) -> dict[Node, int]:
         """The model's tables of tokens, with how many rows each has."""

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 import real_trees
+from flax import nnx
 
 import unifreeze
 from unifreeze.planning import strip_columns, summary
@@ -98,6 +99,18 @@ def test_every_parameter_of_a_real_model_is_drawn_once(name):
 )
 def test_a_model_without_blocks_is_drawn(params):
     assert set(Picture(params, "train **").shares("train")) == {1}
+
+
+def test_each_layer_of_a_tie_names_the_other():
+    table = nnx.Param(np.ones((10, 4), "f"))
+    layers = {"embed": {"embedding": table}, "lm_head": {"kernel": table}}
+    model = nnx.Dict({name: nnx.Dict(x) for name, x in layers.items()}, gain=nnx.Param(1.0))
+    titles = [title.text for title in Picture(model, "train embed").root.iter("title")]
+    assert {x.partition(":")[0]: re.findall("tied to (.*)", x) for x in titles} == {
+        "embed": ["lm_head.weight"],
+        "lm_head": ["embed.weight"],
+        "gain": [],
+    }
 
 
 def test_the_size_is_bounded(monkeypatch):

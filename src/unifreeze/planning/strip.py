@@ -12,7 +12,7 @@ from typing import NamedTuple
 from unifreeze.planning.plan import Plan
 from unifreeze.planning.strip_columns import Column, Training, columns
 from unifreeze.spec.syntax import FROZEN
-from unifreeze.text import printable
+from unifreeze.text import first_few, printable
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. A lane says the same by place.
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442")
@@ -132,7 +132,7 @@ def _bar(column: Column, lanes: list[Lane], x: float, step: float) -> Iterator[s
     """A column, filled from below with each group's share of its elements."""
     counts = Counter[str]()
     for lane in lanes:
-        counts[lane.fill] += sum(n for x, n in column.trained.items() if x in lane.trainings)
+        counts[lane.fill] += sum(n for how, n in column.trained.items() if how in lane.trainings)
     counts[_FAINT] = column.size - counts.total()
     heights = {fill: max(_LEAST, _HEIGHT * n / column.size) for fill, n in counts.items() if n}
     yield f"<g><title>{html.escape(_told(column))}</title>"
@@ -147,6 +147,8 @@ def _told(column: Column) -> str:
     """What a reader who points at a column is told."""
     last = f" to {_cut(column.last, 60)}" if column.last else ""
     lines = [f"{_cut(column.name, 60)}{last}: {column.size:,} parameters"]
+    if column.tied:
+        lines.append(f"tied to {first_few([_cut(path, 60) for path in column.tied], 2)}")
     for (group, stage, rate), count in column.trained.most_common(3):
         lines.append(f"{count:,} in {_cut(group, 20)} \u00d7{rate:.3g} {stage}".strip())
     return "\n".join([*lines, *(["..."] if len(column.trained) > 3 else [])])

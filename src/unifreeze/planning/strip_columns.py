@@ -52,6 +52,8 @@ class Column(NamedTuple):
     size: int
     trained: Counter[Training]
     """How many of its elements train in each way."""
+    tied: list[str]
+    """The paths in other layers that share an array with it. Each layer counts that array."""
     last: str = ""
     """For several neighbours, the name of the last. `name` is that of the first."""
 
@@ -190,7 +192,9 @@ class _Tally:
             for piece in self._pieces(i, cuts):
                 if piece.label != FROZEN and (count := _size_within(piece.region, cuts)):
                     trained[Training(piece.label, piece.stage, piece.rate)] += count
-        return Column(layer.section, layer.name, size, trained)
+        own = dict.fromkeys(x for part in layer.parts for x in part.node.leaves())
+        tied = [str(x) for node in own for x in plan.view.paths_of(node) if x not in own]
+        return Column(layer.section, layer.name, size, trained, list(dict.fromkeys(tied)))
 
     def _pieces(self, i: int, cuts: Cuts) -> Iterable[Piece]:
         """Those of leaf `i` that may meet `cuts`."""
@@ -244,4 +248,5 @@ def _joined(neighbours: list[Column]) -> Column:
     for column in neighbours:
         trained.update(column.trained)
     size = sum(column.size for column in neighbours)
-    return Column(first.section, first.name, size, trained, last.name)
+    tied = list(dict.fromkeys(path for column in neighbours for path in column.tied))
+    return Column(first.section, first.name, size, trained, tied, last.name)

@@ -7,7 +7,7 @@ from unifreeze.backends.protocol import Backend, Contents, Entry, ForeignArray, 
 from unifreeze.backends.registry import register_backend
 from unifreeze.diagnosis.diagnose import Diagnosis, diagnose
 from unifreeze.diagnosis.diff import DiffReport, diff
-from unifreeze.diagnosis.norms import norms
+from unifreeze.diagnosis.group_norms import norms
 from unifreeze.errors import (
     CheckpointError,
     MismatchError,

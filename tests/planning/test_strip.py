@@ -128,3 +128,9 @@ def test_a_models_text_stays_text():
     assert {element.tag for element in picture.root.iter()} == {"svg", "g", "title", "rect", "text"}
     assert "<script" not in picture.html
     assert any("<script>&" in text for text in picture.texts)
+
+
+def test_a_layer_that_the_spec_adds_to_the_stem_is_drawn_first():
+    params = decoder(stacked=False) | {"gizmo": {"kernel": shape(8, 8)}}
+    assert Picture(params, "train @head").names[-1] == "gizmo"
+    assert set(Picture(params, "@stem = wte, gizmo; train @stem").names[:2]) == {"wte", "gizmo"}

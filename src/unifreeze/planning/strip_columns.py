@@ -76,39 +76,45 @@ def columns(plan: Plan) -> list[Column]:
 def _layers(plan: Plan) -> list[_Layer]:
     root = plan.view.root
     blocks, labels = _defined_blocks(plan) or _inferred_blocks(plan)
-    heads = {cursor.node for cursor in _defined(plan, "head")}
+    stem, heads = ({cursor.node for cursor in _defined(plan, name)} for name in ("stem", "head"))
     if blocks:
-        layers = _with_head_last(list(_by_depths(plan, blocks, labels)), heads)
+        layers = _with_ends(list(_in_running_order(plan, blocks, labels)), stem, heads)
         return sorted(layers, key=lambda layer: layer.section == UNPLACED)
     heads = heads or {leaf for head in plan.outline.heads(root) for leaf in head.leaves()}
     top = plan.view.roots[-1]
     nodes = [node for node in top.children.values() if node.arrays] or [top]
-    return _with_head_last([_single(plan, UNPLACED, Located(node, (), 0)) for node in nodes], heads)
+    return _with_ends(
+        [_single(plan, UNPLACED, Located(node, (), 0)) for node in nodes], stem, heads
+    )
 
 
-def _by_depths(plan: Plan, blocks: list[Located], labels: list[_Label]) -> Iterator[_Layer]:
+def _in_running_order(plan: Plan, blocks: list[Located], labels: list[_Label]) -> Iterator[_Layer]:
     def is_norm(part: Located) -> bool:
         return all(plan.outline.kinds.of(x) == "norm" for x in plan.view.parameters(part.node))
 
-    def nearness(part: Located, depth: int) -> int:
-        return len(common_prefix([part.node.path, members[depth][0].node.path]))
+    def nearness(part: Located, position: int) -> int:
+        return len(common_prefix([part.node.path, members[position][0].node.path]))
 
-    depths = Positions(plan.outline, plan.view.root, blocks)
-    members, others = _grouped(depths.blocks), _grouped(depths.others)
+    positions = Positions(plan.outline, plan.view.root, blocks)
+    members, others = _grouped(positions.blocks), _grouped(positions.others)
     # A layer leads into the block that it goes with, but for a final norm and its like.
-    last = others.pop(depths.count - 1, [])
-    others[depths.count - 1] = [part for part in last if is_named_resizing(part.node)]
+    last = others.pop(positions.count - 1, [])
+    others[positions.count - 1] = [part for part in last if is_named_resizing(part.node)]
     final = [part for part in last if not is_named_resizing(part.node)]
     yield from (_single(plan, "stem", part) for part in sorted(others[STEM], key=is_norm))
-    for depth, (section, name) in enumerate(labels):
-        around = section if depth and labels[depth - 1][0] == section else ""
-        between = sorted(others[depth], key=lambda part, depth=depth: nearness(part, depth))
+    for position, (section, name) in enumerate(labels):
+        around = section if position and labels[position - 1][0] == section else ""
+        between = sorted(
+            others[position], key=lambda part, position=position: nearness(part, position)
+        )
         yield from (_single(plan, around, part) for part in between)
-        yield _Layer(section, name, members[depth])
+        yield _Layer(section, name, members[position])
     yield from (_single(plan, "", part) for part in sorted(final, key=is_norm))
-    head = sorted(others[depths.count], key=lambda x: (x.node in depths.heads, not is_norm(x)))
+    head = sorted(
+        others[positions.count], key=lambda x: (x.node in positions.heads, not is_norm(x))
+    )
     yield from (_single(plan, "head", part) for part in head)
-    yield from (_single(plan, UNPLACED, Located(node, (), 0)) for node in depths.unknown)
+    yield from (_single(plan, UNPLACED, Located(node, (), 0)) for node in positions.unknown)
 
 
 def _defined(plan: Plan, name: str) -> list[Cursor]:
@@ -124,7 +130,9 @@ def _defined(plan: Plan, name: str) -> list[Cursor]:
 
 def _defined_blocks(plan: Plan) -> tuple[list[Located], list[_Label]] | None:
     blocks = defined_blocks(_defined(plan, "blocks"), plan.view.root)
-    labels = [("@blocks", str(depth)) for depth in range(len({part.position for part in blocks}))]
+    labels = [
+        ("@blocks", str(position)) for position in range(len({part.position for part in blocks}))
+    ]
     return (blocks, labels) if blocks else None
 
 
@@ -161,14 +169,20 @@ def _grouped(parts: Iterable[Located]) -> dict[int, list[Located]]:
     return found
 
 
-def _with_head_last(layers: list[_Layer], heads: set[Node]) -> list[_Layer]:
-    def is_head(layer: _Layer) -> bool:
-        return all(x in heads for part in layer.parts for x in part.node.leaves())
+def _with_ends(layers: list[_Layer], stem: set[Node], heads: set[Node]) -> list[_Layer]:
+    """`layers`, with those that lie wholly in `stem` first and those in `heads` last."""
 
-    if not heads:
-        return layers
-    last = [layer._replace(section="head") for layer in layers if is_head(layer)]
-    return [*itertools.filterfalse(is_head, layers), *last]
+    def end_of(layer: _Layer) -> str | None:
+        leaves = {leaf for part in layer.parts for leaf in part.node.leaves()}
+        return "head" if leaves <= heads else "stem" if leaves <= stem else None
+
+    ends = [(end_of(layer) if layer.parts else None, layer) for layer in layers]
+    return [
+        layer._replace(section=end or layer.section)
+        for wanted in ("stem", None, "head")
+        for end, layer in ends
+        if end == wanted
+    ]
 
 
 class _Tally:

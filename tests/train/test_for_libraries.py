@@ -91,6 +91,15 @@ def test_other_parts_of_a_model_are_refused_too():
         masked.init(listed)
 
 
+def test_what_only_some_layers_have_is_no_sign_of_a_half():
+    one = jnp.ones((2, 2))
+    params = {
+        "blocks": [{"w1": one, "proj": None}, {"w1": one, "proj": one}],
+        "z": [one, None, one],
+    }
+    assert len(jax.tree.leaves(unifreeze.optimizer(None, "", optax.trace(0.9)).init(params))) == 5
+
+
 def test_a_filtered_model_that_has_lost_its_tie_is_refused_and_the_fix_works():
     key = jax.random.key(0)
     layers = eqx.nn.Embedding(3, 2, key=key), eqx.nn.Linear(2, 3, use_bias=False, key=key)
@@ -175,3 +184,15 @@ def test_a_count_that_serves_all_groups_is_reset_only_if_there_is_one_group():
     state = unifreeze.reset_group(used, fresh, params, "train head", "train")
     assert_same_bits(state.before, fresh.before)
     assert state.step == 1
+
+
+@pytest.mark.parametrize(
+    "spec",
+    ["train stack[:1] from 500; train stack[1:] from 1000", "train head; train body until 2"],
+)
+def test_a_reset_does_not_depend_on_the_order_of_keys_that_jit_leaves(spec):
+    params = noise(SHAPES)
+    tx = unifreeze.optimizer(params, spec, optax.adam(1.0))
+    used = jit(tx.update)(params, tx.init(params))[1]
+    reset = unifreeze.reset_group(used, tx.init(params), params, spec, "train")
+    assert_same_bits(reset.inner_states, tx.init(params).inner_states)

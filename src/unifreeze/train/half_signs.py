@@ -42,13 +42,15 @@ def _sign(tree: Any) -> str | None:
         jax.tree_util.keystr(keys, simple=True, separator="."): leaf
         for keys, leaf in jax.tree.leaves_with_path(tree, is_leaf=is_leaf)
     }
-    filled = {_without_numbers(path) for path, leaf in leaves.items() if hasattr(leaf, "shape")}
+    arrays = [path for path, leaf in leaves.items() if hasattr(leaf, "shape")]
+    patterns, filled = set(map(_without_numbers, arrays)), {x.rpartition(".")[0] for x in arrays}
     for path, leaf in leaves.items():
         if isinstance(leaf, optax.MaskedNode):
             return f"'{path}' is masked"
-        name = path.rpartition(".")[2]
-        is_gap = leaf is None and name not in _MAY_BE_NONE
-        if is_gap and (name in _ALWAYS_THERE or _without_numbers(path) in filled):
+        layer, _, name = path.rpartition(".")
+        # A layer may lack a bias or a shortcut that its siblings have, but then it has the rest.
+        is_emptied = layer not in filled and _without_numbers(path) in patterns
+        if leaf is None and (name in _ALWAYS_THERE or (is_emptied and name not in _MAY_BE_NONE)):
             return f"'{path}' is None"
     if any(id(made) in _of_halves for made in (tree, *jax.tree.leaves(tree))):
         return "partition has made this tree"

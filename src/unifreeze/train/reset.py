@@ -62,6 +62,8 @@ def reset_group(
             "where an object holds the state, that of a new such object. To change the spec or "
             "the optimizer, use carry_state."
         )
+    # A jitted step sorts the keys of a state and `init` does not, so both are put in one order.
+    state, fresh = jax.tree.map(lambda leaf: leaf, (state, fresh))
     kept, new = (StateReader(x, params, plan, ("state", "spec")) for x in (state, fresh))
     for record, fresh_record in zip(kept.all, new.all, strict=True):
         if record.scope.group == group:

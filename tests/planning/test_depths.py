@@ -453,3 +453,102 @@ def test_layers_that_lie_side_by_side_are_no_towers():
     params |= {f"linear_{i}": dense(*[8, 32][:: (-1) ** i]) for i in range(4)}
     for spec in (ALL, "train @stem"):
         assert not offered(params, spec, "side by side")
+
+
+TWO_STAGES = {f"blocks_{i}": residual(width) for i, width in enumerate((8, 8, 16, 16))}
+TWO_STAGES |= {"Conv_0": conv(3, 8), "BatchNorm_0": norm(), "Dense_0": dense(16, 3)}
+
+
+def test_a_plain_layer_between_stages_goes_with_the_next_block_and_its_norm_with_it():
+    params = TWO_STAGES | {"Conv_1": conv(8, 16), "BatchNorm_1": norm(16)}
+    expected = {"Conv_0": 5, "BatchNorm_0": 5, "Conv_1": 2, "BatchNorm_1": 2, "Dense_0": 0}
+    assert of_layers(params) == expected
+    assert of_layers(params | {"BatchNorm_2": norm(16)}) == expected | {"BatchNorm_2": 1}
+    assert of_layers(params, "train @stem").keys() == {"Conv_0", "BatchNorm_0"}
+    as_block = "@blocks = blocks[:2], Conv_1, blocks[2:]"
+    assert list(of_layers(params, [as_block, ALL]).values()) == [6, 3, 6, 3, 0]
+    assert of_layers(params, [as_block, "train @stem"]).keys() == {"Conv_0", "BatchNorm_0"}
+
+
+def test_numbers_do_not_place_a_layer_where_other_blocks_may_run_between():
+    params = model(Conv_0=conv(3, 8), Conv_1=conv(), Conv_2=conv())
+    assert offered(params, ["@blocks = blocks[0], Conv_1, blocks[1:]", ALL], "depth of 'Conv_2' ")
+    params = model(convs=[conv(3, 8), conv()])
+    blocks = "@blocks = blocks[0], convs[1], blocks[1:]"
+    stem, *_ = offered(params, [blocks, ALL], "depth of 'convs.0'")
+    assert of_layers(params, [blocks, stem, ALL]) == {"convs.0": 5, "convs.1": 3}
+    assert offered(params, [blocks, "train @stem"], "holds 'convs.0'")
+
+
+def test_a_norm_that_fits_a_downsampling_and_the_last_block_is_in_doubt():
+    params = TWO_STAGES | {"Downsample_0": conv(8, 16), "BatchNorm_1": norm(16)}
+    _, final, _ = offered(params, ALL, "(?s)depth of 'BatchNorm_1'.*to the power 2")
+    assert of_layers(params, [final, ALL])["BatchNorm_1"] == 1
+    found = of_layers(
+        params, "train ** except BatchNorm_1 layerwise 0.5; train BatchNorm_1 lr 0.25"
+    )
+    assert found["BatchNorm_1"] == found["Downsample_0"] == 2
+
+
+class WithShared(eqx.Module):
+    shared: eqx.nn.Shared
+    pos_embed: jax.Array
+    blocks: list
+
+    def __init__(self, owner, *, bias):
+        key = jax.random.key(0)
+        both = eqx.nn.Embedding(50, 8, key=key), eqx.nn.Linear(8, 50, use_bias=bias, key=key)
+        self.shared = eqx.nn.Shared(both, lambda m: m[1 - owner].weight, lambda m: m[owner].weight)
+        self.pos_embed, self.blocks = shape(5, 8), [block()] * 3
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_table_that_is_tied_in_a_module_beside_the_blocks_is_stem(bias):
+    params = eqx.filter_eval_shape(WithShared, 0, bias=bias)
+    stem = {"shared.pytree.0.weight", "pos_embed"}
+    assert trained(params, "train @stem") == stem
+    found = {k: v for k, v in exponents(params).items() if not k.startswith("blocks")}
+    assert found == dict.fromkeys(stem, 4) | ({"shared.pytree.1.bias": 0} if bias else {})
+
+
+def test_a_tied_matrix_that_is_not_known_as_a_table_is_in_doubt():
+    params = eqx.filter_eval_shape(WithShared, 1, bias=False)
+    line, _ = offered(params, "train @stem", "holds 'shared'")
+    assert trained(params, [line, "train @stem"]) == {"shared.pytree.1.weight", "pos_embed"}
+
+
+@pytest.mark.parametrize("keys", [None, ("W", "b"), ("weights", "biases")])
+def test_a_list_of_bare_matrices_and_biases_may_end_in_its_output(keys):
+    pairs = [(layer["kernel"], layer["bias"]) for layer in MLP]
+    params = [dict(zip(keys, pair, strict=True)) if keys else pair for pair in pairs]
+    head, _ = offered(params, ALL, "'3' is the output layer")
+    assert list(exponents(params, [head, ALL]).values())[::2] == [3, 2, 1, 0]
+
+
+def test_the_norms_of_a_plain_network_go_with_their_layers_under_either_line():
+    params = {f"Dense_{i}": layer for i, layer in enumerate(MLP[1:])}
+    params |= {"BatchNorm_0": norm(), "BatchNorm_1": norm()}
+    head, block = offered(params, ALL, "is the output layer")
+    assert list(of_layers(params, [head, ALL]).values()) == [2, 1, 2, 1, 0]
+    assert list(of_layers(params, [block, ALL]).values()) == [3, 2, 3, 2, 1]
+
+
+@pytest.mark.parametrize(
+    ("name", "takes"), [("Dense_0", 32), ("Dense_0", 64), ("to_patch_embedding", 16)]
+)
+def test_patches_may_have_a_size_that_also_occurs_in_the_blocks(name, takes):
+    assert of_layers(model(**{name: dense(takes, 8)}, Dense_1=dense(8, 3)))[name] == 4
+
+
+@pytest.mark.parametrize(
+    ("params", "name"),
+    [
+        (TWO_STAGES, "BatchNorm_0"),
+        (model(Conv_0=conv(3, 8), embed_norm=norm(), norm=norm()), "embed_norm"),
+        (model(Conv_0=conv(3, 8), norm_pre=norm()), "norm_pre"),
+    ],
+)
+def test_a_norm_that_a_stem_leaves_out_is_in_doubt_if_it_cannot_be_the_final_one(params, name):
+    stem, last, _ = offered(params, ["@stem = Conv_0", ALL], f"depth of '{name}'")
+    assert of_layers(params, [stem, ALL]) == of_layers(params)
+    assert of_layers(params, [last, ALL])[name] == 1

@@ -52,6 +52,7 @@ class _Model:
         view = matcher.outline.view
         placement = _placement(matcher)
         self.count = placement.positions.count
+        self._between = placement.positions.between
         self._inferred, self._stated = placement.inferred, placement.stated
         self.unknown = {x: x for x in view.root.leaves() if x not in self._inferred}
         """The leaves whose position is in doubt, each with its layer."""
@@ -104,6 +105,9 @@ class _Model:
             f"rule's selectors with 'except {', '.join(map(str, layers))}' and give what you "
             "except a rule with its own 'lr'."
         )
+        for layer in (layer for layer in layers if layer in self._between):
+            depth = self.count - self._between[layer]
+            advice += f" If '{layer}' runs between stages, that is the factor to the power {depth}."
         problem = f"'layerwise' cannot tell the depth of {quoted(map(str, layers))}"
         return Refusal(Role("stem"), problem, advice)
 

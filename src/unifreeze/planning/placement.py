@@ -7,7 +7,7 @@ from unifreeze.planning.cursor import Cursor, NoMatch, Refusal
 from unifreeze.regions.intervals import Cuts
 from unifreeze.spec.syntax import Role, Selection, Selector
 from unifreeze.view.depths.finder import STEM, Located, Positions
-from unifreeze.view.depths.signs import Features
+from unifreeze.view.depths.signs import Features, Side, phrase, side_by_name
 from unifreeze.view.node import Node
 from unifreeze.view.outline import Outline
 
@@ -59,6 +59,7 @@ class Placement:
         for cursors, position in ((said.head, positions.count), (said.stem, STEM)):
             for cursor in cursors:
                 self.stated[cursor.node][cursor.cuts] = position
+        self._final_norm = self._only_final_norm() if said.has_whole_stem else None
         for node, cuts, position in positions.others:
             self._add(node, cuts, position, may_be_stem=position == STEM)
         for node, may_be_stem in positions.unknown.items():
@@ -80,14 +81,29 @@ class Placement:
         stated = self.stated.get(leaf, {})
         return stated.get(cuts, stated.get((), self.inferred.get(leaf, {}).get(cuts)))
 
+    def _only_final_norm(self) -> Node | None:
+        """Of the norms that the spec puts at neither end, the one that could be the final norm."""
+        positions = self.positions
+        layers = [x.node for x in positions.others if x.position in (STEM, positions.count - 1)]
+        norms = [
+            layer
+            for layer in filter(self._features.is_norm, (*layers, *positions.unknown))
+            if self.stated.keys().isdisjoint(layer.leaves()) and positions.fits_last_block(layer)
+        ]
+        if len(norms) != 1 or norms[0] in positions.between:
+            return None
+        # Some models name their final norm for the embedding, which is also their head.
+        is_early = side_by_name(norms[0]) is Side.BEFORE and "emb" not in phrase(norms[0])
+        return None if is_early else norms[0]
+
     def _add(self, layer: Node, cuts: Cuts, position: int | None, *, may_be_stem: bool) -> None:
         """What the spec excepts from the stem or the head goes with the last block.
 
-        So does a norm that its `@stem` leaves out. Any other layer that it leaves out is in doubt.
+        So does a final norm that its `@stem` leaves out. All else that it leaves out is in doubt.
         """
         said, head = self._said, self.positions.count
         is_left_out = said.has_whole_stem and may_be_stem and not cuts
-        is_final_norm = is_left_out and self._features.is_norm(layer)
+        is_final_norm = is_left_out and layer is self._final_norm
         for leaf in layer.leaves():
             is_excepted = (leaf in said.not_stem and position in (STEM, None)) or (
                 leaf in said.not_head and position in (head, None)

@@ -74,7 +74,8 @@ def possible_output(outline: Outline, run: Run) -> Node | None:
     features = Features(outline)
     if run.blocks[-1].layer or "block" in run.name.lower() or norms:
         return None
-    return last if len(features.maps(last)) == 1 and "norm" not in features.kinds(last) else None
+    is_single = features.is_lone(last) or outline.kinds.matrices(last) == 1
+    return last if is_single and "norm" not in features.kinds(last) else None
 
 
 def _side_by_side(runs: list[Run], role: Role) -> Refusal:

@@ -99,8 +99,8 @@ def _in_running_order(plan: Plan, blocks: list[Located], labels: list[_Label]) -
     members, others = _grouped(positions.blocks), _grouped(positions.others)
     # A layer leads into the block that it goes with, but for a final norm and its like.
     last = others.pop(positions.count - 1, [])
-    others[positions.count - 1] = [part for part in last if is_named_resizing(part.node)]
-    final = [part for part in last if not is_named_resizing(part.node)]
+    final = [x for x in last if not (is_named_resizing(x.node) or x.node in positions.between)]
+    others[positions.count - 1] = [part for part in last if part not in final]
     yield from (_single(plan, "stem", part) for part in sorted(others[STEM], key=is_norm))
     for position, (section, name) in enumerate(labels):
         around = section if position and labels[position - 1][0] == section else ""

@@ -11,8 +11,9 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from unifreeze.regions.intervals import Cuts, cuts_in_rank, merged
+from unifreeze.view.depths.between import Between
 from unifreeze.view.depths.sides import Sides
-from unifreeze.view.depths.signs import Features, Side, is_named_head
+from unifreeze.view.depths.signs import Features, Side, count_of, family_of, is_named_head
 from unifreeze.view.depths.spans import Spans
 from unifreeze.view.node import Node, number, stem_of
 from unifreeze.view.outline import Outline
@@ -42,6 +43,10 @@ class Positions:
         self.others: list[Located] = []
         self.unknown: dict[Node, bool] = {}
         """The layers whose position cannot be told, and whether each could be in the stem."""
+        self.between: dict[Node, int] = {}
+        """The layers that run among the blocks by their widths, or that may if they are unknown."""
+        uses = map(self._view.paths_of, outline.kinds.vocabularies)
+        self._tied = {use for paths in uses if paths[1:] for use in paths}
         self.heads = _sure_heads(outline, scope)
         self._of_leaf: dict[Node, list[Located]] = defaultdict(list)
         for item in self.blocks:
@@ -49,6 +54,10 @@ class Positions:
         self._spans = Spans(self._features, ((item.node, item.position) for item in self.blocks))
         self._axes = {axis for item in self.blocks for axis, _ in item.cuts}
         self._search(scope)
+
+    def fits_last_block(self, layer: Node) -> bool:
+        widths = self._spans.widths(self.count - 1)
+        return not widths or self._features.widths(layer) <= widths
 
     def _search(self, module: Node) -> None:
         if module in self._of_leaf:
@@ -60,21 +69,36 @@ class Positions:
             final = self._final(
                 [node for node, position in found.items() if position == self.count]
             )
+            could_lead = self._spans.of[module].start == 0 or self._is_list_by_type(module)
             for node, position in found.items():
-                if position is None:
-                    self.unknown[node] = (
-                        self._spans.of[module].start == 0 and not node.is_collection
-                    )
-                elif (
-                    position < self.count
-                    and node.child("weight") in self._outline.kinds.vocabularies
-                ):
-                    # That is also the table of a decoder, whose blocks follow an encoder's.
-                    self.others.append(Located(node, (), STEM))
-                else:
-                    self.others.append(Located(node, (), position - (node in final)))
+                self._add(node, self.count - 1 if node in final else position, could_lead)
         for holder in self._spans.holders(module):
             self._search(holder)
+
+    def _add(self, layer: Node, position: int | None, could_lead: bool) -> None:
+        """A module that holds a tied table is opened, since that belongs to both ends."""
+        table = layer.child("weight") or layer
+        is_inner = position is not None and position < self.count
+        if table in self._tied:
+            is_table = table in self._outline.kinds.vocabularies
+            if is_table or position in (STEM, None):
+                position = STEM if is_table else self.count
+        elif not self._is_at_one_end(layer, position):
+            for child in (child for child in layer.children.values() if child.arrays):
+                self._add(child, position, could_lead)
+            return
+        elif is_inner and layer.child("weight") in self._outline.kinds.vocabularies:
+            position = STEM  # That is also the table of a decoder, whose blocks follow others.
+        if position is None:
+            self.unknown[layer] = could_lead and not layer.is_collection
+        else:
+            self.others.append(Located(layer, (), position))
+
+    def _is_at_one_end(self, layer: Node, position: int | None) -> bool:
+        """Whether all the uses of tied tables in it belong where it lies."""
+        uses = self._tied.intersection(layer.leaves())
+        ends = {STEM if x in self._outline.kinds.vocabularies else self.count for x in uses}
+        return ends <= {position}
 
     def _final(self, layers: list[Node]) -> set[Node]:
         """Of the layers after the blocks, the final norm and the convolutions that lead to it."""
@@ -116,7 +140,7 @@ class Positions:
 
     def _positions(self, module: Node, layers: list[Node]) -> dict[Node, int | None]:
         """For the layers that `module` holds beside blocks. A list of them may be opened."""
-        found: dict[Node, int | None] = dict(self._in_sequence(module))
+        found = dict(self._in_sequence(module))
         families = defaultdict(list)
         for layer in (layer for layer in layers if layer not in found):
             families[stem_of(layer.name)].append(layer)
@@ -128,20 +152,51 @@ class Positions:
                 found |= zip(members, positions, strict=True)
             else:
                 rest += family
-        return found | self._by_side(module, rest)
+        between = Between(self._features, self._spans, module, rest)
+        bridges = {x: at for x, at in between.bridges().items() if x not in self.heads}
+        placed = {x: at for x, at in found.items() if at is not None and STEM < at < self.count}
+        norms, possible = between.norms(placed | bridges)
+        found |= bridges | norms
+        sides = self._by_side(module, [x for x in rest if x not in found])
+        possible = {x: at for x, at in possible.items() if sides[x] != STEM}
+        self.between |= bridges | norms | possible
+        sides = {x: at if self._keeps_numbers(x, at) else None for x, at in sides.items()}
+        return found | sides | dict.fromkeys(possible)
 
-    def _in_sequence(self, module: Node) -> Iterator[tuple[Node, int]]:
-        """The layers that are numbered along with blocks or stages."""
+    def _keeps_numbers(self, layer: Node, position: int | None) -> bool:
+        """If `Conv_1` runs among the blocks, `Conv_2` is not in the stem, nor `Conv_0` the head."""
+        count = count_of(layer) or 0
+        return not any(
+            position == (STEM if i < count else self.count)
+            for i, members in family_of(layer).items()
+            if any(x in self.between or x in self._spans.of for x in members)
+        )
+
+    def _in_sequence(self, module: Node) -> Iterator[tuple[Node, int | None]]:
+        """The layers that are numbered along with blocks or stages, where that leaves one place."""
+        is_by_type = self._is_list_by_type(module)
+        first, last = (0, self.count) if is_by_type else self._spans.of[module]
         for family in module.families.values():
             waiting, stop = [], None
             for node in (node for nodes in family.values() for node in nodes if node.arrays):
                 if node not in self._spans.of:
                     waiting.append(node)
                     continue
-                start, stop = self._spans.of[node]
-                yield from ((layer, _before(start)) for layer in waiting)
-                waiting = []
-            yield from ((layer, stop) for layer in waiting if stop is not None)
+                start, end = self._spans.of[node]
+                if start == (first if stop is None else stop):
+                    yield from ((layer, _before(start)) for layer in waiting)
+                elif is_by_type:
+                    yield from ((layer, None) for layer in waiting)
+                waiting, stop = [], end
+            if stop == last or (is_by_type and stop is not None):
+                yield from ((layer, stop if stop == last else None) for layer in waiting)
+
+    def _is_list_by_type(self, module: Node) -> bool:
+        """Whether it is a list such as `convs`, whose members run here and there among blocks."""
+        start, stop = self._spans.of[module]
+        is_amid = start > 0 and stop < self.count and not self._spans.stages_with(module)
+        holders = self._spans.holders(module)
+        return is_amid and "" in module.families and all(map(self._features.is_lone, holders))
 
     def _of_members(self, module: Node, named: Node, members: list[Node]) -> list[int]:
         """For layers of which there is one for each block or stage. Otherwise there are none."""

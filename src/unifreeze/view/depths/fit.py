@@ -23,9 +23,15 @@ class Fit:
         self.taken, self._given = spans.main_widths(start), spans.main_widths(stop - 1)
         self._features, self._stages = features, spans.stages_with(module)
         self._flattened = spans.lone_linear(start)
+        is_even = self.first == self.all and self.taken == spans.norm_widths(start)
+        self._stream = self.taken if is_even and len(self.taken) == 1 else set()
+        """The one width that all blocks hand on, if their norms confirm it."""
 
-    def side(self, layer: Node) -> Side | None:
-        """For one layer that turns other features into the blocks', or theirs into others."""
+    def side(self, layer: Node, inner: set[int]) -> Side | None:
+        """For one layer that turns other features into the blocks', or theirs into others.
+
+        `inner` has the widths that the layers beside the blocks give.
+        """
         maps = self._features.maps(layer)
         if len(maps) != 1 or self._stages or is_named_resizing(layer):
             return None
@@ -34,9 +40,12 @@ class Fit:
         takes, gives = maps[0]
         if takes in self.last and gives not in self.all:
             return Side.AFTER
+        if gives in self._stream and takes in self.all - inner and takes > 2 * gives:
+            return Side.BEFORE  # It only happens to take as many as a hidden layer of the blocks.
         # A head may take two poolings of the features, or the features of a grid flattened.
         grids = () if "conv" in self._features.kinds(layer) else self.last - self.first
-        may_follow = takes / 2 in self.last or any(takes % width == 0 for width in grids)
+        pooled = self._stream if gives in self._stream else self.last
+        may_follow = takes / 2 in pooled or any(takes % width == 0 for width in grids)
         leads_in = gives in self.first and takes not in self.all and not may_follow
         return Side.BEFORE if leads_in else None
 

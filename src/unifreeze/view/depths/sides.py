@@ -13,7 +13,9 @@ from unifreeze.view.depths.signs import (
     PLAIN_LINEAR,
     Features,
     Side,
+    count_of,
     ends_as_head,
+    family_of,
     is_named_batch_norm,
     is_named_head,
     is_named_late,
@@ -56,6 +58,7 @@ class Sides:
                 is_doubted = side is Side.BEFORE and layer in second
                 sides[layer] = stored.get(layer) if side is None or is_doubted else side
         sides = self._with_norms(_along_numbers(sides), norms, stored)
+        sides |= {x: None for x in layers if self._features.hides_tie(x) and not side_by_name(x)}
         if self._stages:
             return {layer: self._by_stages(layer) or side for layer, side in sides.items()}
         is_even = self._fit.first == self._fit.all
@@ -89,7 +92,7 @@ class Sides:
 
     def _by_signs(self, layer: Node, inner: set[int]) -> Side | None:
         """`inner` has the widths that the layers beside the blocks give."""
-        named, shaped = side_by_name(layer), self._fit.side(layer)
+        named, shaped = side_by_name(layer), self._fit.side(layer, inner)
         if self._features.kinds(layer) == {"embedding"} and not ends_as_head(layer):
             return None if is_named_late(layer) or is_named_head(layer) else Side.BEFORE
         if layer in self._heads or named is Side.AFTER:
@@ -128,7 +131,7 @@ class Sides:
 
         `ending` has the families of which some member comes after the blocks.
         """
-        numbers, count = _numbers(layer), _count(layer) or 0
+        numbers, count = family_of(layer), count_of(layer) or 0
         if phrase(layer) in PLAIN_CONV and not self._stages:
             is_first = count <= min(1, next(iter(numbers), 0))
             if is_first or (stem_of(layer.name) not in ending and not self._blocks_convolve):
@@ -151,7 +154,7 @@ class Sides:
         for layer, side in sides.items():
             if self._features.only_convolves(layer):
                 for _, gives in self._features.maps(layer):
-                    found.setdefault(gives, {})[_count(layer)] = side
+                    found.setdefault(gives, {})[count_of(layer)] = side
         return found
 
     def _of_norm(
@@ -163,7 +166,7 @@ class Sides:
         fitting = convolutions.get(width, {})
         if is_named_batch_norm(norm) or not fits_last:
             alone = next(iter(fitting.values())) if len(fitting) == 1 else None
-            if side := fitting.get(_count(norm), None if fits_last and _count(norm) else alone):
+            if side := fitting.get(count_of(norm), None if fits_last and count_of(norm) else alone):
                 return side
         if width > max(self._fit.all, default=width) and not self._fit.last <= self._fit.first:
             return Side.AFTER  # Blocks that widen may join their features at the end.
@@ -191,16 +194,6 @@ class Sides:
         outside = (node for node, start in starts.items() if not first <= start <= last)
         sides = {node: Side.BEFORE if starts[node] < first else Side.AFTER for node in outside}
         return {node: side for node, side in sides.items() if self._fit.could_be(side, node)}
-
-
-def _count(node: Node) -> int | None:
-    return (number(node.name) or ("", None))[1]
-
-
-def _numbers(node: Node) -> dict[int, list[Node]]:
-    """Its family, if it has one."""
-    found = number(node.name)
-    return node.parent.families[found[0]] if found and node.parent else {}
 
 
 def _along_numbers(sides: Verdicts) -> Verdicts:

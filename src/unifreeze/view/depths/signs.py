@@ -5,7 +5,7 @@ import functools
 import itertools
 import re
 
-from unifreeze.view.node import Node
+from unifreeze.view.node import Family, Node, number
 from unifreeze.view.outline import Outline
 from unifreeze.view.parts.names import words
 from unifreeze.view.stack_names import is_norm_name
@@ -34,7 +34,7 @@ _EARLY = _any_word(
     r"|initial|inputs?|in|first|root block|\w+ root|frontend|feature (?:extractor|projection)"
 )
 _LATE = _any_word(r"post(?! emb| stem| patch)|final|last|top|out|outputs?|pool|neck|(?:ln|norm) f")
-_UNDOING = _any_word(r"decod\w*|de|un|to|from")
+_UNDOING = _any_word(r"decod\w*|de|un|to(?! (?:patch|token) emb)|from")
 _RESIZING = _any_word(r"down\w*|\w*sampl\w*|merg\w*|transitions?")
 _SHRINKING = _any_word(r"down\w*|merg\w*|pool")
 _BATCH_NORM = _any_word(r"bn|gn|(?:batch|group) ?norm\w*")
@@ -43,6 +43,17 @@ _BATCH_NORM = _any_word(r"bn|gn|(?:batch|group) ?norm\w*")
 def phrase(node: Node) -> str:
     """`patch embed` for `PatchEmbed_0` and for `patch_embed`."""
     return " ".join(words(node.own))
+
+
+def count_of(node: Node) -> int | None:
+    """The number that its name ends in."""
+    return (number(node.name) or ("", None))[1]
+
+
+def family_of(node: Node) -> Family:
+    """It and its numbered siblings. It is empty for a layer without a number."""
+    found = number(node.name)
+    return node.parent.families[found[0]] if found and node.parent else {}
 
 
 def is_named_head(node: Node) -> bool:
@@ -98,6 +109,15 @@ class Features:
     def is_norm(self, node: Node) -> bool:
         is_named = is_norm_name(node) and not self._kinds.matrices(node)
         return is_named or self.kinds(node) == {"norm"}
+
+    def is_lone(self, node: Node) -> bool:
+        """Whether it is one linear layer or convolution, with or without a norm."""
+        return self._kinds.matrices(node) < 3 and len(self.maps(node)) == 1
+
+    def hides_tie(self, node: Node) -> bool:
+        """Whether it uses one matrix twice, perhaps at both ends, and neither time as a table."""
+        uses = [x for x in self._view.parameters(node) if self._kinds.matrices(x)]
+        return len({x.leaf for x in uses}) < len(uses) and "embedding" not in self.kinds(node)
 
     def only_convolves(self, node: Node) -> bool:
         """Whether it is made of convolutions, with or without their norms."""

@@ -38,6 +38,7 @@ class Spans:
                 self.of[node] = Span(min(start, position), max(stop, position + 1))
                 node = node.parent
         self.widths = functools.cache(self._find_widths)
+        self.main_widths = functools.cache(self._find_main_widths)
         self._stages = functools.cache(self._find_stages)
         self._starts = functools.cache(self._find_starts)
 
@@ -51,10 +52,9 @@ class Spans:
         stages = self._stages(module.parent, found[0]) if found else []
         return stages if len(stages) > 1 else []
 
-    def main_widths(self, position: int) -> set[int]:
-        """The commonest in that block, and so not those of its hidden layers."""
-        counts = Counter(n for leaf in self._leaves[position] for n in self._features.widths(leaf))
-        return {width for width, count in counts.items() if count == max(counts.values())}
+    def norm_widths(self, position: int) -> set[int]:
+        norms = (x for x in self._leaves[position] if self._features.kinds(x) == {"norm"})
+        return {width for norm in norms for width in self._features.widths(norm)}
 
     def lone_linear(self, position: int) -> int | None:
         """If that block is one linear layer, how many features it takes."""
@@ -99,6 +99,11 @@ class Spans:
 
     def _find_widths(self, position: int) -> frozenset[int]:
         return frozenset().union(*map(self._features.widths, self._leaves[position]))
+
+    def _find_main_widths(self, position: int) -> set[int]:
+        """The commonest in that block, and so not those of its hidden layers."""
+        counts = Counter(n for leaf in self._leaves[position] for n in self._features.widths(leaf))
+        return {width for width, count in counts.items() if count == max(counts.values())}
 
     def _find_stages(self, parent: Node, stem: str) -> list[Node]:
         return [x for x in itertools.chain(*parent.families[stem].values()) if x in self.of]

@@ -244,11 +244,11 @@ def test_a_failed_write_leaves_the_old_file(file, monkeypatch):
     unifreeze.save(file, small(), "train head")
     before = file.read_bytes()
 
-    def run_out_of_space(arrays, path, metadata):
+    def run_out_of_space(path, tensors, metadata):
         pathlib.Path(path).write_bytes(b"half")
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(safetensors.numpy, "save_file", run_out_of_space)
+    monkeypatch.setattr("unifreeze.weights.writing.write_tensors", run_out_of_space)
     with pytest.raises(OSError, match="No space"):
         unifreeze.save(file, small(1), "train head")
     assert file.read_bytes() == before

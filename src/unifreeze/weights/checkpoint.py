@@ -30,6 +30,7 @@ from unifreeze.weights.options import Declared
 from unifreeze.weights.rename import Renames
 from unifreeze.weights.report import listed
 from unifreeze.weights.select import choose_layouts
+from unifreeze.weights.tensor_file import Tensor
 from unifreeze.weights.transfer import misfits, spare, unpaired
 
 
@@ -80,7 +81,8 @@ def save(
             if array.dtype not in READABLE:
                 raise SpecError(f"'{part}' is {array.dtype}, which the file cannot hold; cast it")
             arrays[record.name] = np.asarray(saved.take_on_host(array), order="C")
-    writing.write(file, arrays, manifest.metadata(str(plan.rules), records, arrays))
+    tensors = [Tensor.whole(name, array) for name, array in arrays.items()]
+    writing.write(file, tensors, manifest.metadata(str(plan.rules), records, arrays))
 
 
 def restore(

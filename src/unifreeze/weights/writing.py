@@ -3,26 +3,24 @@
 import contextlib
 import os
 import re
+import secrets
 import shutil
 import sys
-import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-import numpy as np
-
-from unifreeze.errors import CheckpointError, import_extra
+from unifreeze.errors import CheckpointError
 from unifreeze.weights.files import has_shards, saved_spec
+from unifreeze.weights.tensor_file import Tensor, write_tensors
 
-_DRAFTS = ".unifreeze-draft-"
+_DRAFTS, _OLD = ".unifreeze-draft-", ".unifreeze-old-"
 # `Path` makes `gs:/bucket` of `gs://bucket`. A single letter is a Windows drive.
 _URL = re.compile(r"[a-z][a-z0-9+.-]+:[/\\]", re.IGNORECASE)
 
 
 def destination(path: str | os.PathLike[str]) -> Path:
     """The file that `save` may write for `path`, with symbolic links followed."""
-    if _URL.match(os.fspath(path)):
-        raise CheckpointError(f"save writes local files only. Save to one, and copy it to {path}.")
+    refuse_url(path, "save")
     file = Path(os.path.realpath(path))
     if file.exists() and not (file.is_file() and _is_replaceable(file)):
         raise CheckpointError(
@@ -37,23 +35,109 @@ def destination(path: str | os.PathLike[str]) -> Path:
     return file
 
 
-def write(file: Path, arrays: Mapping[str, np.ndarray], metadata: Mapping[str, str]) -> None:
+def refuse_url(path: str | os.PathLike[str], writer: str) -> None:
+    """Refuse a path such as `gs://bucket`, in the name of the function that was given it."""
+    if _URL.match(os.fspath(path)):
+        raise CheckpointError(
+            f"{writer} writes local files only. Write it here, and copy it to {path}."
+        )
+
+
+def write(file: Path, tensors: Sequence[Tensor], metadata: Mapping[str, str] | None) -> None:
     """Write a draft beside `file`, and put it in that file's place once it is complete."""
-    safetensors = import_extra("safetensors.numpy", "files", file)
-    file.parent.mkdir(parents=True, exist_ok=True)
-    _remove_abandoned_drafts(file.parent)
-    with tempfile.TemporaryDirectory(dir=file.parent, prefix=_DRAFTS) as name, _locked(Path(name)):
-        draft = Path(name, "draft")
-        draft.touch()
-        mode = (file if file.exists() else draft).stat().st_mode
-        try:
-            safetensors.save_file(arrays, draft, metadata)
-        except import_extra("safetensors", "files", file).SafetensorError as error:
-            raise OSError(f"cannot write {file}: {error}") from error
-        with draft.open("r+b") as written:
-            os.fsync(written.fileno())
-        draft.chmod(mode)  # safetensors makes its files private, whatever the umask.
+    with _draft(file.parent, file) as draft:
+        write_tensors(draft, tensors, metadata)
+        _finish(draft, file)
         draft.replace(file)
+
+
+@contextlib.contextmanager
+def draft_folder(folder: Path, together: Sequence[str]) -> Iterator[Path]:
+    """Give an empty folder, whose files become those of `folder` if the block ends well.
+
+    A new `folder` appears in one rename. In one that exists, old and new files with the names in
+    `together` are never there at once, and the last name is the first to go and the last to come.
+    """
+    exists = folder.exists()
+    with _draft(folder if exists else folder.parent, folder) as draft:
+        draft.mkdir()
+        yield draft
+        for file in filter(Path.is_file, draft.rglob("*")):
+            _finish(file, folder / file.relative_to(draft))
+        if exists:
+            others = [x for x in _entries(draft, folder) if x not in map(Path, together)]
+            _move_in(draft, folder, others, list(map(Path, together)))
+        else:
+            draft.rename(folder)
+
+
+@contextlib.contextmanager
+def _draft(folder: Path, target: Path) -> Iterator[Path]:
+    """Give a free path in a hidden part of `folder`. A failure leaves nothing, not even folders."""
+    missing = [x for x in (folder, *folder.parents) if not x.exists()]
+    drafts = folder / f"{_DRAFTS}{secrets.token_hex(8)}"
+    try:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            _remove_abandoned_drafts(folder)
+            drafts.mkdir(mode=0o700)
+            with _locked(drafts):
+                yield drafts / "draft"
+        finally:
+            _remove(drafts)
+    except BaseException as error:
+        for made in missing:
+            with contextlib.suppress(OSError):
+                made.rmdir()
+        if isinstance(error, OSError) and error.errno and error.filename is None:
+            error.filename = str(target)
+        raise
+
+
+def _finish(draft: Path, file: Path) -> None:
+    """Put a draft on the disk, with the mode of the file that it is to replace."""
+    with draft.open("r+b") as written:
+        os.fsync(written.fileno())
+    if file.exists() and not file.is_symlink():
+        shutil.copymode(file, draft)
+
+
+def _entries(draft: Path, folder: Path) -> Iterator[Path]:
+    """What must move from `draft` to `folder`. Subfolders that both have are merged."""
+    for entry in sorted(draft.iterdir()):
+        if entry.is_dir() and (folder / entry.name).is_dir():
+            yield from (entry.name / x for x in _entries(entry, folder / entry.name))
+        else:
+            yield Path(entry.name)
+
+
+def _move_in(draft: Path, folder: Path, others: list[Path], together: list[Path]) -> None:
+    """Move the old entries out and the new ones in. Until the last move, a failure undoes all."""
+    # The old files wait outside the drafts, so that they outlive a kill or a failure to undo.
+    old = folder / f"{_OLD}{secrets.token_hex(8)}"
+    # A lone file replaces the old one in a single step.
+    leaving = [*(together[::-1] if len(together) > 1 else ()), *others]
+    moves = [(folder / x, old / x) for x in leaving if os.path.lexists(folder / x)]
+    moves += [(draft / x, folder / x) for x in (*others, *together)]
+    try:
+        for source, target in moves:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            source.replace(target)
+    finally:
+        if (draft / together[-1]).exists():
+            for source, target in reversed(moves):
+                if not os.path.lexists(source):
+                    target.replace(source)
+        _remove(old)
+
+
+def _remove(folder: Path) -> None:
+    """Remove a folder if it is there. Large files take a while, so Ctrl-C does not cut it short."""
+    try:
+        shutil.rmtree(folder, ignore_errors=True)
+    except KeyboardInterrupt:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
 
 
 def _is_replaceable(file: Path) -> bool:

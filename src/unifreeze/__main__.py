@@ -2,7 +2,7 @@
 
 import sys
 
-from unifreeze.cli.main import main
+from unifreeze_command import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -134,8 +134,8 @@ def test_two_versions_in_a_folder_are_not_shards(tmp_path):
 
 
 def test_a_missing_library_names_its_extra(tmp_path, monkeypatch):
-    path = write("safetensors", tmp_path)
-    monkeypatch.setitem(sys.modules, "safetensors", None)
+    path = write("orbax", tmp_path)
+    monkeypatch.setitem(sys.modules, "orbax.checkpoint", None)
     with pytest.raises(SpecError, match="'files' extra"):
         read_checkpoint(path)
 
@@ -191,3 +191,22 @@ def test_no_damage_to_a_saved_file_is_restored(tmp_path):
             damage()
             with pytest.raises(SpecError):
                 unifreeze.restore(path, TREE)
+
+
+def boxes_of(shape, rng, count=40):
+    yield tuple(slice(0, n) for n in shape)
+    for _ in range(count):
+        ends = [sorted((rng.randint(0, n), rng.randint(0, n))) for n in shape]
+        yield tuple(
+            slice(*pair) if rng.random() < 0.6 else slice(0, n)
+            for pair, n in zip(ends, shape, strict=True)
+        )
+
+
+def test_boxes_are_what_slicing_gives(tmp_path):
+    shapes = [(), (0, 3), (9,), (3, 4, 5), (700, 300), (3, 5, 2500), (2, 300, 3, 7)]
+    arrays = {f"a{i}": np.arange(np.prod(s), dtype="f4").reshape(s) for i, s in enumerate(shapes)}
+    save_file(arrays, tmp_path / "a.safetensors")
+    for name, stored in read_checkpoint(tmp_path / "a.safetensors").items():
+        for box in boxes_of(stored.shape, random.Random(0)):
+            np.testing.assert_array_equal(stored.read_box(box), arrays[name][box], strict=True)

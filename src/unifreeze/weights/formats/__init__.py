@@ -1,7 +1,6 @@
 """One reader per file format. Each lists the arrays by their keys, and loads none that it keeps."""
 
 import functools
-import json
 import mmap
 import zipfile
 from collections.abc import Iterator
@@ -15,84 +14,16 @@ from numpy.lib import format as npy
 
 from unifreeze.backends.protocol import plain_keys
 from unifreeze.errors import CheckpointError, import_extra
-from unifreeze.weights.file_array import FileArray, reading
+from unifreeze.weights.file_array import FileArray, Listing, reading
+from unifreeze.weights.formats.safetensors import (
+    READABLE,
+    SAFETENSORS_DTYPES,
+    list_index,
+    list_safetensors,
+    open_safetensors,
+)
 
-Listing = dict[tuple[str, ...], FileArray]
-
-SAFETENSORS_DTYPES = {
-    code: jnp.dtype(name)
-    for code, name in {
-        **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
-        **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
-        **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
-        "BF16": "bfloat16",
-        "F8_E4M3": "float8_e4m3fn",
-        "F8_E5M2": "float8_e5m2",
-        "C64": "complex64",
-        "BOOL": "bool",
-    }.items()
-}
-READABLE = [dtype for code, dtype in SAFETENSORS_DTYPES.items() if not code.startswith("F8")]
-"""safetensors lists 8-bit floats, but cannot give them to NumPy."""
-
-
-def open_safetensors(file: Path) -> tuple[dict[str, FileArray], dict[str, str]]:
-    """The arrays by name, and the metadata."""
-    safetensors = import_extra("safetensors", "files", file)
-    arrays = {}
-
-    def load(name: str, dtype: np.dtype) -> np.ndarray:
-        if dtype not in READABLE:
-            raise CheckpointError(
-                f"{file}: '{name}' is {dtype}, which safetensors cannot load for JAX"
-            )
-        return opened.get_tensor(name)
-
-    with reading(file, "it as safetensors"):
-        opened = safetensors.safe_open(file, framework="numpy")
-        for name in opened.keys():  # noqa: SIM118 (it is no dict)
-            header = opened.get_slice(name)
-            if (dtype := SAFETENSORS_DTYPES.get(header.get_dtype())) is None:
-                raise CheckpointError(
-                    f"{file}: '{name}' has the unsupported dtype {header.get_dtype()}"
-                )
-            loader = functools.partial(load, name, dtype)
-            arrays[name] = FileArray(file, name, tuple(header.get_shape()), dtype, loader)
-        return arrays, opened.metadata() or {}
-
-
-def list_safetensors(*files: Path) -> Listing:
-    listing: Listing = {}
-    for file in files:
-        for name, array in open_safetensors(file)[0].items():
-            if (other := listing.setdefault((name,), array)) is not array:
-                raise CheckpointError(
-                    f"{other.file} and {file} both hold '{name}', so they are not shards of one "
-                    "checkpoint. Name the file that you mean."
-                )
-    return listing
-
-
-def list_index(file: Path) -> Listing:
-    """A `model.safetensors.index.json`, which says which file beside it holds each array."""
-    with reading(file, "it as JSON"):
-        index = json.loads(file.read_bytes())
-    places = index.get("weight_map") if isinstance(index, dict) else None
-    if not isinstance(places, dict) or not all(isinstance(x, str) for x in places.values()):
-        raise CheckpointError(
-            f"{file} is not an index of safetensors shards: it has no 'weight_map'"
-        )
-    shards = sorted(set(places.values()))
-    for shard in shards:
-        if Path(shard).name != shard or not (file.parent / shard).is_file():
-            raise CheckpointError(
-                f"{file} lists the shard {shard!r}, which is not a file beside it"
-            )
-    listing = list_safetensors(*(file.parent / shard for shard in shards))
-    for name, shard in places.items():
-        if (name,) not in listing:
-            raise CheckpointError(f"{file} says that '{name}' is in {shard}, but it is not")
-    return listing
+__all__ = ["READABLE", "SAFETENSORS_DTYPES", "list_index", "list_safetensors", "open_safetensors"]
 
 
 def list_npz(file: Path) -> Listing:

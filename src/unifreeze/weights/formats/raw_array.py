@@ -1,0 +1,102 @@
+"""An array whose bytes lie in a file as they would in memory, read whole or by boxes."""
+
+import math
+from collections.abc import Sequence
+from io import FileIO
+from typing import NamedTuple
+
+import numpy as np
+
+from unifreeze.weights.file_array import Box
+from unifreeze.weights.formats.listed_file import ListedFile
+
+_PAGE = 2**12
+_SCRATCH = 2**18
+_ALIGNMENT = 64
+
+
+class RawArray(NamedTuple):
+    """Where an array's bytes are, and how they are ordered."""
+
+    file: ListedFile
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    extents: Sequence[tuple[int, int]]
+    """The place in the file and the length of each piece of its bytes."""
+    fortran: bool = False
+
+    def read(self) -> np.ndarray:
+        """The whole array."""
+        array = empty(self.shape[::-1] if self.fortran else self.shape, self.dtype)
+        with self.file.open() as stream:
+            self._copy(stream, 0, bytes_of(array))
+        return array.T if self.fortran else array
+
+    def read_box(self, box: Box) -> np.ndarray:
+        """A part of the array. What lies between its rows is read only where that is short."""
+        shape, box = (self.shape[::-1], box[::-1]) if self.fortran else (self.shape, box)
+        strides = [math.prod(shape[i + 1 :]) * self.dtype.itemsize for i in range(len(shape))]
+        start = sum(part.start * stride for part, stride in zip(box, strides, strict=True))
+        array = empty(tuple(part.stop - part.start for part in box), self.dtype)
+        if array.size:
+            with self.file.open() as stream:
+                self._gather(stream, start, strides, array)
+        return array.T if self.fortran else array
+
+    def _gather(self, stream: FileIO, start: int, strides: list[int], out: np.ndarray) -> None:
+        """Fill `out` with the elements that lie these strides apart from byte `start` on."""
+        if _span(out, strides) == out.nbytes:
+            self._copy(stream, start, bytes_of(out))
+            return
+        step, inner = strides[0], strides[1:]
+        row, span = out.nbytes // len(out), _span(out[0, ...], inner)
+        if row < _PAGE and step - row < _PAGE:
+            count = _SCRATCH // step
+            for i in range(0, len(out), count):
+                rows = out[i : i + count]
+                scratch = bytearray(_span(rows, strides))
+                self._copy(stream, start + i * step, memoryview(scratch))
+                rows[...] = np.ndarray(rows.shape, rows.dtype, scratch, strides=strides)
+        elif span == row:
+            memory = bytes_of(out)
+            for i in range(len(out)):
+                self._copy(stream, start + i * step, memory[i * row : (i + 1) * row])
+        else:
+            for i in range(len(out)):
+                self._gather(stream, start + i * step, inner, out[i])
+
+    def _copy(self, stream: FileIO, start: int, out: memoryview) -> None:
+        """Fill `out` with the array's bytes from `start` on."""
+        for place, length in self.extents:
+            if start < length:
+                stream.seek(place + start)
+                fill(stream, out[: length - start])
+                if not (out := out[length - start :]):
+                    return
+            start = max(start - length, 0)
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """A new array. A large one is aligned so that JAX on the CPU can take it without a copy."""
+    if (size := math.prod(shape) * dtype.itemsize) < _SCRATCH:
+        return np.empty(shape, dtype)
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+
+
+def bytes_of(array: np.ndarray) -> memoryview:
+    """The memory of an array that is contiguous in C's order."""
+    return array.reshape(-1).view(np.uint8).data
+
+
+def fill(stream: FileIO, out: memoryview) -> None:
+    """Read until `out` is full, since one read may give less."""
+    while out:
+        if not (count := stream.readinto(out)):
+            raise EOFError("it ends too soon")
+        out = out[count:]
+
+
+def _span(array: np.ndarray, strides: Sequence[int]) -> int:
+    """The bytes from its first element to its last, if they lay these strides apart."""
+    return sum((n - 1) * s for n, s in zip(array.shape, strides, strict=True)) + array.itemsize

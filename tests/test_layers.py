@@ -36,7 +36,7 @@ OWN_FILES = {
     "haiku": {"backends/haiku.py"},
     "linen": {"backends/linen.py", "backends/nnx.py"},  # NNX stores weights as linen does.
     "nnx": {"backends/nnx.py"},
-    "flax": {"backends/linen.py", "backends/nnx.py", "weights/formats/__init__.py"},
+    "flax": {"backends/linen.py", "backends/nnx.py"},
     "equinox": {"backends/equinox.py"},
     "torch": {"backends/torch.py"},
     "keras": set(),

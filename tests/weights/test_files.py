@@ -135,7 +135,7 @@ def test_two_versions_in_a_folder_are_not_shards(tmp_path):
 
 def test_a_missing_library_names_its_extra(tmp_path, monkeypatch):
     path = write("orbax", tmp_path)
-    monkeypatch.setitem(sys.modules, "orbax.checkpoint", None)
+    monkeypatch.setitem(sys.modules, "tensorstore", None)
     with pytest.raises(SpecError, match="'files' extra"):
         read_checkpoint(path)
 

@@ -10,8 +10,7 @@ from typing import Any
 from unifreeze.errors import CheckpointError
 from unifreeze.view.paths import split_keys
 from unifreeze.weights import formats
-from unifreeze.weights.file_array import reading
-from unifreeze.weights.formats import Listing
+from unifreeze.weights.file_array import Listing, reading
 
 FORMAT_KEY = "unifreeze.format"
 SPEC_KEY = "unifreeze.spec"

@@ -1,8 +1,7 @@
 """An array whose bytes lie in a file as they would in memory, read whole or by boxes."""
 
 import math
-from collections.abc import Sequence
-from io import FileIO
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +12,7 @@ from unifreeze.weights.formats.listed_file import ListedFile
 _PAGE = 2**12
 _SCRATCH = 2**18
 _ALIGNMENT = 64
+_Pieces = Iterator[tuple[int, memoryview]]
 
 
 class RawArray(NamedTuple):
@@ -28,8 +28,7 @@ class RawArray(NamedTuple):
     def read(self) -> np.ndarray:
         """The whole array."""
         array = empty(self.shape[::-1] if self.fortran else self.shape, self.dtype)
-        with self.file.open() as stream:
-            self._copy(stream, 0, bytes_of(array))
+        self.file.read_into(self._run(0, bytes_of(array)))
         return array.T if self.fortran else array
 
     def read_box(self, box: Box) -> np.ndarray:
@@ -39,38 +38,38 @@ class RawArray(NamedTuple):
         start = sum(part.start * stride for part, stride in zip(box, strides, strict=True))
         array = empty(tuple(part.stop - part.start for part in box), self.dtype)
         if array.size:
-            with self.file.open() as stream:
-                self._gather(stream, start, strides, array)
+            self.file.read_into(self._scattered(start, strides, array))
         return array.T if self.fortran else array
 
-    def _gather(self, stream: FileIO, start: int, strides: list[int], out: np.ndarray) -> None:
-        """Fill `out` with the elements that lie these strides apart from byte `start` on."""
+    def _scattered(self, start: int, strides: list[int], out: np.ndarray) -> _Pieces:
+        """The reads that fill `out` with elements that lie these strides apart from `start` on.
+
+        Each must be done before the next is asked for.
+        """
         if _span(out, strides) == out.nbytes:
-            self._copy(stream, start, bytes_of(out))
+            yield from self._run(start, bytes_of(out))
             return
-        step, inner = strides[0], strides[1:]
-        row, span = out.nbytes // len(out), _span(out[0, ...], inner)
+        step, inner, row = strides[0], strides[1:], out.nbytes // len(out)
         if row < _PAGE and step - row < _PAGE:
             count = _SCRATCH // step
             for i in range(0, len(out), count):
                 rows = out[i : i + count]
                 scratch = bytearray(_span(rows, strides))
-                self._copy(stream, start + i * step, memoryview(scratch))
+                yield from self._run(start + i * step, memoryview(scratch))
                 rows[...] = np.ndarray(rows.shape, rows.dtype, scratch, strides=strides)
-        elif span == row:
+        elif _span(out[0, ...], inner) == row:
             memory = bytes_of(out)
             for i in range(len(out)):
-                self._copy(stream, start + i * step, memory[i * row : (i + 1) * row])
+                yield from self._run(start + i * step, memory[i * row : (i + 1) * row])
         else:
             for i in range(len(out)):
-                self._gather(stream, start + i * step, inner, out[i])
+                yield from self._scattered(start + i * step, inner, out[i])
 
-    def _copy(self, stream: FileIO, start: int, out: memoryview) -> None:
-        """Fill `out` with the array's bytes from `start` on."""
+    def _run(self, start: int, out: memoryview) -> _Pieces:
+        """The reads that fill `out` with the array's bytes from `start` on."""
         for place, length in self.extents:
             if start < length:
-                stream.seek(place + start)
-                fill(stream, out[: length - start])
+                yield place + start, out[: length - start]
                 if not (out := out[length - start :]):
                     return
             start = max(start - length, 0)
@@ -87,14 +86,6 @@ def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 def bytes_of(array: np.ndarray) -> memoryview:
     """The memory of an array that is contiguous in C's order."""
     return array.reshape(-1).view(np.uint8).data
-
-
-def fill(stream: FileIO, out: memoryview) -> None:
-    """Read until `out` is full, since one read may give less."""
-    while out:
-        if not (count := stream.readinto(out)):
-            raise EOFError("it ends too soon")
-        out = out[count:]
 
 
 def _span(array: np.ndarray, strides: Sequence[int]) -> int:

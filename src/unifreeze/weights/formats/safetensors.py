@@ -50,11 +50,11 @@ def open_safetensors(file: Path) -> tuple[dict[str, FileArray], dict[str, str]]:
     """
     with reading(file, "it as safetensors"):
         listed = ListedFile(file)
-        with listed.open() as stream:
-            length = int.from_bytes(stream.read(8), "little")
-            if length > min(_LARGEST_HEADER, listed.size - 8):
-                raise ValueError("its header is too long")
-            header = json.loads(stream.read(length).decode())
+        stream = listed.stream()
+        length = int.from_bytes(stream.read(8), "little")
+        if length > min(_LARGEST_HEADER, listed.size - 8):
+            raise ValueError("its header is too long")
+        header = json.loads(stream.read(length).decode())
         metadata = header.pop("__metadata__", None) or {}
         if not all(isinstance(text, str) for text in metadata.values()):
             raise ValueError("its metadata is not text")

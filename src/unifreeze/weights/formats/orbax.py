@@ -15,6 +15,7 @@ import numpy as np
 from unifreeze.errors import import_extra
 from unifreeze.weights.file_array import FileArray, Listing, reading
 from unifreeze.weights.formats.listed_file import ListedFile
+from unifreeze.weights.formats.raw_array import empty
 
 _ARRAY_TYPES = ("jax.Array", "np.ndarray", "scalar")
 _MANIFEST = "manifest.ocdbt"
@@ -49,7 +50,7 @@ def list_orbax(folder: Path) -> Listing:
             opening[keys] = name, files, store
         for keys, (name, files, future) in opening.items():
             store = future.result()
-            load = functools.partial(_read, store, files)
+            load = functools.partial(_read, tensorstore, store, files)
             dtype = np.dtype(store.dtype.name)
             listing[keys] = FileArray(folder, name, tuple(store.shape), dtype, load)
     return listing
@@ -78,9 +79,11 @@ def _files_under(folder: Path) -> list[ListedFile]:
     return [ListedFile(Path(place, name)) for place, _, names in os.walk(folder) for name in names]
 
 
-def _read(store: Any, files: Sequence[ListedFile]) -> np.ndarray:
+def _read(tensorstore: Any, store: Any, files: Sequence[ListedFile]) -> np.ndarray:
     try:
-        return store.read().result()
+        array = empty(store.shape, np.dtype(store.dtype.name))
+        tensorstore.array(array, copy=False, write=True).write(store).result()
+        return array
     finally:
         for file in files:
             file.check()

@@ -33,8 +33,10 @@ from unifreeze.train.reset import reset_group
 from unifreeze.train.sharding import state_shardings
 from unifreeze.train.updates import apply_updates
 from unifreeze.view.leaf import EntryInfo, Statistic
-from unifreeze.weights.checkpoint import restore, save
+from unifreeze.weights.export import export
 from unifreeze.weights.report import TransferReport
+from unifreeze.weights.restore import restore
+from unifreeze.weights.save import save
 from unifreeze.weights.transfer import transfer
 
 __version__ = "0.2.0"
@@ -69,6 +71,7 @@ __all__ = [
     "dense_arrays",
     "diagnose",
     "diff",
+    "export",
     "from_torch",
     "grad",
     "hold_norms",

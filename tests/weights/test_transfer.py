@@ -35,11 +35,14 @@ def test_one_error_lists_every_gap_and_every_misfit():
     with pytest.raises(SpecError) as error:
         transfer(source, target | {"int": {"kernel": np.ones(2)}})
     for text in (
-        "has (2, 3), and the target (2, 5). Name it in grow= or reset=:\n  a.weight",
+        "has (2, 3), and the target (2, 5). To keep the source's weights, name it in grow= or "
+        "convert=; to discard them, in reset=:\n  a.weight",
         "has (3,), and the target (5,)",
-        "has (2, 3), and the target (1, 3). Name it in reset=:\n  b.weight",
+        "has (2, 3), and the target (1, 3). To keep the source's weights, name it in shrink= or "
+        "convert=; to discard them, in reset=:\n  b.weight",
         "holds int8, and the target float64:\n  int.weight",
-        "rename=:\n  new.bias, new.weight",
+        "unifreeze.infer_rename(source, target)",
+        "own values:\n  new.bias, new.weight",
         "to spare:\n  old.bias, old.weight",
     ):
         assert text in str(error.value)
@@ -70,8 +73,21 @@ def test_the_report():
         ({"reset": 3}, "takes a selector"),
         ({"rename": {"haed": "head"}}, "nothing in the source matches 'haed'.*head"),
         ({"rename": {"a": "nowhere"}}, "'a' leads to nothing"),
-        ({"rename": {"a": "head[:2]"}}, "leads to nothing.*without brackets"),
-        ({"rename": {"a[0]": "head"}}, "nothing in the source matches.*without brackets"),
+        ({"rename": {"a": "head[:2].bias"}}, "leads to nothing.*without brackets"),
+        ({"rename": {"a": "head[:2]"}}, r"target \(2,\), once cut. Check the brackets"),
+        ({"rename": {"a[:9]": "head"}}, r"\[:9\] is not among the 3 outputs of 'a.bias'"),
+        ({"rename": {"a[:1, :1]": "head"}}, "several axes"),
+        (
+            {"rename": {"a[:2]": "head[:2]", "a[1:]": "head[1:]"}},
+            r"'head.bias\[1:2\]' from several",
+        ),
+        ({"shrink": "head.weight[1:]"}, "shrink takes whole arrays"),
+        ({"convert": {"head": 2}}, "convert is a dict of"),
+        ({"convert": {"haed": abs}}, "convert, in the target: nothing matches"),
+        ({"convert": {"head.weight[1:]": abs}}, "selects a slice"),
+        ({"convert": {"head.weight": np.transpose}}, r"is float32\[2, 3\], but its function made"),
+        ({"convert": {"head.bias": lambda x: None}}, "its function made object"),
+        ({"rename": {"a[0].bias": "head"}}, "nothing in the source matches.*without brackets"),
         ({"rename": {"*": "head"}}, "as many wildcards"),
         ({"rename": {"a": "head", "head": "head"}}, "sends both"),
         ({"rename": {"h*": "x*", "*d": "y*"}}, "both match"),
@@ -237,8 +253,10 @@ def test_shapes_from_under_an_explicit_mesh():
 
 def test_a_shapes_only_target_cannot_keep_values():
     shapes = jax.eval_shape(lambda: {"a": dense(0), "b": dense(0, (4, 3))})
-    with pytest.raises(SpecError, match=r"only their shapes.*\n  a.bias, a.weight, b.weight"):
+    with pytest.raises(SpecError, match=r"only their shapes.*\n  a.bias, a.weight$"):
         transfer({"b": dense(1)}, shapes, reset="a", grow="b")
+    with pytest.raises(SpecError, match=r"only their shapes.*\n  ids$"):
+        transfer({"ids": np.arange(2)}, {"ids": jax.ShapeDtypeStruct((3,), "int32")}, grow="ids")
 
 
 def test_donating_the_result_spares_the_source():

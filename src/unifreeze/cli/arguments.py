@@ -7,8 +7,10 @@ from typing import NoReturn
 from unifreeze.backends.registry import BUILT_IN
 from unifreeze.cli import commands
 from unifreeze.cli.diff import diff
+from unifreeze.cli.export import export
 from unifreeze.cli.outcome import Exit, Failure, Result
 from unifreeze.importers.dialects import DIALECTS
+from unifreeze.weights.options import CONVOLUTIONS, LAYOUTS, Declared
 
 _CHECKPOINT = "safetensors (a file, an index or a folder), Orbax, Flax msgpack or .npz"
 _SPEC = "rules in quotes, such as 'train @head', or the path of a file that holds them"
@@ -30,10 +32,21 @@ def _renaming(text: str) -> tuple[str, str]:
     return old, new
 
 
+def _layout(text: str) -> tuple[str, Declared]:
+    selector, _, said = (part.strip() for part in text.rpartition("="))
+    first, *second = (word.strip().lower() for word in said.split(",", 1))
+    if not selector or not {first, *second} <= set(CONVOLUTIONS if second else LAYOUTS):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not SELECTOR=LAYOUT. The layouts are {', '.join(LAYOUTS)}, or the "
+            "source's and the target's kind of convolution with a comma between"
+        )
+    return selector, (first, second[0]) if second else first
+
+
 def parser() -> argparse.ArgumentParser:
     top = _Parser(
         prog="unifreeze",
-        description="See, check and carry over what a spec trains, from checkpoint files.",
+        description="See, check, carry over and export what a spec trains, from checkpoint files.",
         epilog=_EXITS,
         allow_abbrev=False,
     )
@@ -65,14 +78,7 @@ def parser() -> argparse.ArgumentParser:
     ported.add_argument("spec", metavar="SPEC", help=_SPEC)
     ported.add_argument("source", metavar="SOURCE", help="the checkpoint that it was written for")
     ported.add_argument("target", metavar="TARGET", help=_CHECKPOINT)
-    ported.add_argument(
-        "--rename",
-        metavar="OLD=NEW",
-        type=_renaming,
-        action="append",
-        default=[],
-        help="a source path and its target path, with * and **; may be repeated",
-    )
+    _add_pairing_flags(ported, "the source", "the target", "the target")
 
     imported = command("import", commands.import_config)
     imported.add_argument("dialect", metavar="DIALECT", choices=DIALECTS, help=", ".join(DIALECTS))
@@ -83,4 +89,36 @@ def parser() -> argparse.ArgumentParser:
     compared.add_argument("before", metavar="A", help=_CHECKPOINT)
     compared.add_argument("after", metavar="B", help="the later checkpoint")
     compared.add_argument("--spec", help=f"fail if what it freezes moved: {_SPEC}")
+
+    merged = command("export", export)
+    merged.add_argument("base", metavar="BASE", help=_CHECKPOINT)
+    merged.add_argument("deltas", metavar="DELTA", nargs="+", help="a file that save wrote")
+    merged.add_argument("out", metavar="OUT", help="a folder, or one file ending in .safetensors")
+    _add_pairing_flags(merged, "the base", "the saved model", "the base")
+    merged.add_argument(
+        "--may-differ",
+        metavar="SELECTORS",
+        action="append",
+        help="frozen weights of the base that need not be those it was saved with; '**' for all",
+    )
     return top
+
+
+def _add_pairing_flags(command: argparse.ArgumentParser, old: str, new: str, selected: str) -> None:
+    command.add_argument(
+        "--rename",
+        metavar="OLD=NEW",
+        type=_renaming,
+        action="append",
+        default=[],
+        help=f"a path in {old} and its path in {new}, with * and **; may be repeated",
+    )
+    command.add_argument(
+        "--layout",
+        "--layouts",
+        metavar="SELECTOR=LAYOUT",
+        type=_layout,
+        action="append",
+        default=[],
+        help=f"how layers of {selected} are stored: {', '.join(LAYOUTS)}; may be repeated",
+    )

@@ -6,7 +6,7 @@ from typing import Any
 from unifreeze.backends.flat import flatten
 from unifreeze.cli import inputs
 from unifreeze.cli.configs import read_setting
-from unifreeze.cli.outcome import Exit, Failure, Result
+from unifreeze.cli.outcome import Result
 from unifreeze.errors import warn
 from unifreeze.importers.dialects import translate
 from unifreeze.planning.plan import Plan, plan
@@ -43,13 +43,11 @@ def check(args: Namespace) -> Result:
 
 def port_spec(args: Namespace) -> Result:
     """print the spec that trains the same parameters in another model"""
-    rename = dict(args.rename)
-    if len(rename) < len(args.rename):
-        raise Failure(Exit.USAGE, "--rename gives one source path twice")
+    rename = inputs.renames(args.rename)
     rules = inputs.spec(args.spec)
     source, target = inputs.checkpoint(args.source), inputs.checkpoint(args.target)
     backends = {"backend": args.backend, "source_backend": args.source_backend}
-    ported = port(rules, source, target, rename=rename, **backends)
+    ported = port(rules, source, target, rename=rename, layouts=dict(args.layout), **backends)
     return _made(plan(target, ported, backend=args.backend))
 
 

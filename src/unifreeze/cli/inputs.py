@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from unifreeze.cli.outcome import Exit, Failure
@@ -11,10 +12,20 @@ from unifreeze.weights.files import read_checkpoint
 
 
 def checkpoint(path: str) -> dict[str, Any]:
+    require_file(path)
+    return read_checkpoint(path)
+
+
+def require_file(path: str) -> None:
     if not os.path.exists(path):
         hint = " The checkpoint and the spec may be swapped." if _has_rules(path) else ""
         raise Failure(Exit.FILE, f"there is no file or folder {path!r}.{hint}")
-    return read_checkpoint(path)
+
+
+def renames(pairs: Sequence[tuple[str, str]]) -> dict[str, str]:
+    if len(rename := dict(pairs)) < len(pairs):
+        raise Failure(Exit.USAGE, "--rename gives one source path twice")
+    return rename
 
 
 def spec(argument: str) -> Rules:

@@ -1,27 +1,63 @@
-"""Which pairs of arrays fit in shape, layout and dtype, and what is wrong with the others."""
+"""How each pair of pieces crosses, and what is wrong with those that cannot."""
 
 import contextlib
-import math
-from collections.abc import Container, Mapping, Sequence
-from typing import NamedTuple
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 
 from unifreeze.backends.layouts import Stored
-from unifreeze.weights.align import ArrayOrLayer, Pair
+from unifreeze.errors import SpecError
+from unifreeze.regions.grid import minus, overlap
+from unifreeze.regions.region import Region
 from unifreeze.weights.decide import Decider, Doubt
 from unifreeze.weights.model import ModelArray
-from unifreeze.weights.moves import Move
+from unifreeze.weights.moves import Move, Resizing
 from unifreeze.weights.options import Declared
+from unifreeze.weights.outputs import as_ordinary_matrix, as_stored
+from unifreeze.weights.pieces import Pair, Piece
+from unifreeze.weights.report import listed
+from unifreeze.weights.resize import grid_of, is_named_for_positions, resized
 
-_NO_MOVE = Move((), (), ())
+Action = Literal["copied", "grown", "shrunk", "resized", "converted"]
+Functions = Mapping[int, Sequence[tuple[Region, Callable[..., Any]]]]
+"""For each array, the entries of `convert` that select some of it, in their order."""
+
+Problems = dict[str, list[str]]
+"""Paths, by what is wrong with them."""
 
 
 class Conversion(NamedTuple):
-    source: ArrayOrLayer
-    target: ArrayOrLayer
-    move: Move
-    grows: bool = False
+    """What fills one piece of the target: a move of one source, or a function of several."""
+
+    sources: tuple[Piece, ...]
+    target: Piece
+    how: Move | Callable[..., Any]
+    action: Action = "copied"
+
+    @property
+    def source(self) -> Piece:
+        return self.sources[0]
+
+    def inverse(self) -> "Conversion":
+        assert isinstance(self.how, Move)
+        action = "shrunk" if self.action == "grown" else self.action
+        return Conversion((self.target,), self.source, self.how.inverse(), action)
+
+
+class Allowed(NamedTuple):
+    """The arrays of the target whose shapes may differ from the source's, and how."""
+
+    grow: Container[int] = ()
+    shrink: Container[int] = ()
+    resize: Container[int] = ()
+
+
+Advice = Callable[[Sequence[str]], str]
+"""What to do about shapes that differ, given the keywords of `Allowed` that would make them fit."""
 
 
 def constant(source: ModelArray, target: ModelArray) -> int | None:
@@ -30,55 +66,119 @@ def constant(source: ModelArray, target: ModelArray) -> int | None:
     return theirs.constant if theirs and theirs != ours else None
 
 
+def settled(pair: Pair, value: int, target: Sequence[ModelArray]) -> Conversion:
+    """The conversion that fills a statistic's counter or flag with `value`."""
+    shape = pair.target.shape(target)
+    return Conversion((pair.source,), pair.target, lambda _: np.full(shape, value))
+
+
+def by_functions(
+    pairs: Sequence[Pair], target: Sequence[ModelArray], functions: Functions
+) -> tuple[list[Conversion], list[Pair]]:
+    """The conversions that the user has written, and the pairs that are left."""
+    sources: dict[Piece, list[Piece]] = defaultdict(list)
+    for pair in pairs:
+        if pair.target.part in functions:
+            sources[pair.target].append(pair.source)
+    found = {}
+    for piece, landed in sources.items():
+        own = piece.region(target)
+        for region, function in functions[piece.part]:
+            if not minus(own, [region]):
+                found[piece] = Conversion(tuple(landed), piece, function, "converted")
+            elif overlap(own, region):
+                raise SpecError(
+                    f"convert selects a slice of '{piece.text(target)}', but a function gives all "
+                    "of what its sources fill. Leave the brackets out."
+                )
+    return list(found.values()), [pair for pair in pairs if pair.target not in found]
+
+
 def find_conversions(
     pairs: Sequence[Pair],
     source: Sequence[ModelArray],
     target: Sequence[ModelArray],
     layouts: Mapping[int, Declared],
-    growing: Container[int] | None,
-) -> tuple[list[Conversion], dict[str, list[str]]]:
-    """The pairs that fit, and the target paths of the others by what is wrong with them.
-
-    `growing` is `None` where the user has no `grow` or `reset` to turn to.
-    """
-    stored = [(_stored(pair.source, source), _stored(pair.target, target)) for pair in pairs]
-    said = [layouts.get(pair.target.part) for pair in pairs]
-    decider = Decider((*sides, word) for sides, word in zip(stored, said, strict=True))
+    allowed: Allowed,
+    advice: Advice,
+) -> tuple[list[Conversion], Problems]:
+    """The pairs that fit, and the target paths of the others by what is wrong with them."""
+    asked = [_asked(pair, source, target, layouts.get(pair.target.part)) for pair in pairs]
+    decider = Decider((x.source, x.target, x.declared) for x in asked)
     conversions, problems = [], {}
-    for pair, (ours, theirs) in zip(pairs, stored, strict=True):
-        j = pair.target.part
-        a, b = source[pair.source.part], target[j]
-        if b.purpose == "transient" or constant(a, b) is not None:
-            conversions.append(Conversion(*pair, _NO_MOVE))
-            continue
-        if a.dtype.startswith("key") or _is_float(a) != _is_float(b):
-            problem = f"the source holds {a.dtype}, and the target {b.dtype}"
+    for pair, question in zip(pairs, asked, strict=True):
+        a, b = source[pair.source.part], target[pair.target.part]
+        if b.purpose == "transient":
+            found = Conversion((pair.source,), pair.target, np.asarray)
+        elif (value := constant(a, b)) is not None:
+            found = settled(pair, value, target)
+        elif a.dtype.startswith("key") or _is_float(a.dtype) != _is_float(b.dtype):
+            found = f"the source holds {a.dtype}, and the target {b.dtype}"
         else:
             try:
-                if move := decider.move(ours, theirs, layouts.get(j), j in (growing or ())):
-                    conversions.append(Conversion(*pair, move, move.shape != theirs.shape))
-                    continue
-                problem = _misfit(decider, ours, theirs, layouts.get(j), growing is not None)
+                found = _fitting(decider, pair, question, allowed)
             except Doubt as doubt:
-                problem = str(doubt)
-        problems.setdefault(problem, []).append(str(b))
+                found = str(doubt)
+        if isinstance(found, Conversion):
+            conversions.append(found)
+        else:
+            problem = found or _misfit(decider, question, b, allowed, pair, advice)
+            problems.setdefault(problem, []).append(str(b))
     return conversions, problems
 
 
-def _stored(end: ArrayOrLayer, parts: Sequence[ModelArray]) -> Stored:
-    part = parts[end.part]
-    if end.layer is None:
-        return Stored(part.layout, part.shape)
-    axis = end.layer.axis
-    return Stored(part.layout.of_one_layer(axis, part.shape[axis]), end.shape(parts))
+def misfits(problems: Problems) -> list[str]:
+    return [
+        f"{problem[0].upper()}{problem[1:]}:\n{listed(paths)}"
+        for problem, paths in problems.items()
+    ]
+
+
+class _Asked(NamedTuple):
+    source: Stored
+    target: Stored
+    declared: Declared | None
+    orders: tuple[tuple[int, ...] | None, ...] = (None, None)
+    """How the axes of each side were permuted to give these."""
+
+
+def _asked(
+    pair: Pair, source: Sequence[ModelArray], target: Sequence[ModelArray], word: Declared | None
+) -> _Asked:
+    sides, orders = [as_stored(pair.source, source), as_stored(pair.target, target)], [None, None]
+    if word is None and (pair.source.outputs or pair.target.outputs):
+        is_matrix = any(side.layout.category == "matrix" for side in sides)
+        found = map(as_ordinary_matrix, pair, (source, target)) if is_matrix else (None, None)
+        pairs = [x or (side, None) for x, side in zip(found, sides, strict=True)]
+        sides, orders = zip(*pairs, strict=True)
+    return _Asked(sides[0], sides[1], word, tuple(orders))
+
+
+def _fitting(decider: Decider, pair: Pair, asked: _Asked, allowed: Allowed) -> Conversion | None:
+    j, (ours, theirs, declared, orders) = pair.target.part, asked
+    if j in allowed.resize and (grid := grid_of(ours.shape, theirs.shape)):
+        return Conversion((pair.source,), pair.target, functools.partial(resized, grid), "resized")
+    ways: list[tuple[Resizing, Action]] = []
+    if j in allowed.grow and not pair.target.outputs:
+        ways.append(("grow", "grown"))
+    if j in allowed.shrink and not pair.target.outputs:
+        ways.append(("shrink", "shrunk"))
+    for resizing, action in ways or [(None, "copied")]:
+        if move := decider.move(ours, theirs, declared, resizing):
+            is_exact = (move.source_shape, move.shape) == (ours.shape, theirs.shape)
+            move = move.between_permuted(*orders)
+            return Conversion((pair.source,), pair.target, move, "copied" if is_exact else action)
+    return None
 
 
 def _misfit(
-    decider: Decider, ours: Stored, theirs: Stored, declared: Declared | None, can_reset: bool
+    decider: Decider, asked: _Asked, part: ModelArray, allowed: Allowed, pair: Pair, advice: Advice
 ) -> str:
-    def fits(said: Declared | None, grow: bool = False) -> bool:
+    ours, theirs, declared, _ = asked
+
+    def fits(said: Declared | None, resizing: Resizing = None) -> bool:
         with contextlib.suppress(Doubt):
-            return decider.move(ours, theirs, said, grow) is not None
+            return decider.move(ours, theirs, said, resizing) is not None
         return True
 
     problem = f"the source has {ours.shape}, and the target {theirs.shape}"
@@ -86,13 +186,17 @@ def _misfit(
         return f"{problem}, which does not fit the layout {declared!r}. Take it out of layouts="
     if len(ours.shape) > 1 and sorted(ours.shape) == sorted(theirs.shape):
         words = " or ".join(repr(word) for word in ("same", "transposed") if fits(word))
-        fix = f"say {words} in layouts=" if words else "transpose it in the source"
+        fix = f"say {words} in layouts=" if words else "transpose it in convert="
         return f"{problem}. If only the order differs, {fix}"
-    if not can_reset:
-        return problem
-    can_grow = math.prod(ours.shape) < math.prod(theirs.shape) and fits(declared, grow=True)
-    return f"{problem}. Name it in {'grow= or reset=' if can_grow else 'reset='}"
+    if pair.source.outputs or pair.target.outputs:
+        return f"{problem}, once cut. Check the brackets in rename="
+    if pair.target.part in allowed.resize:
+        problem += ", which are not two square grids after the same prefix tokens"
+    if is_named_for_positions(part.path) and grid_of(ours.shape, theirs.shape):
+        return problem + advice(["resize"])
+    return problem + advice([way for way in ("grow", "shrink") if fits(declared, way)])
 
 
-def _is_float(part: ModelArray) -> bool:
-    return bool(jnp.issubdtype(jnp.dtype(part.dtype), jnp.inexact))
+@functools.cache
+def _is_float(dtype: str) -> bool:
+    return bool(jnp.issubdtype(jnp.dtype(dtype), jnp.inexact))

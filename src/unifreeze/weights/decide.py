@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator
 from unifreeze.backends.layouts import TRANSPOSED, Stored, namesakes
 from unifreeze.backends.registry import all_backends, backend_of_family, family_of
 from unifreeze.view.paths import Path
-from unifreeze.weights.moves import Move
+from unifreeze.weights.heads_first import heads_first
+from unifreeze.weights.moves import Move, Resizing
 from unifreeze.weights.options import (
     CONVOLUTIONS,
     Declared,
@@ -66,24 +67,28 @@ class Decider:
         self._answer = functools.cache(self._find_answer)
 
     def move(
-        self, source: Stored, target: Stored, declared: Declared | None, grow: bool = False
+        self, source: Stored, target: Stored, declared: Declared | None, resizing: Resizing = None
     ) -> Move | None:
         """`None` if the shapes fit in no way. Raises `Doubt`."""
-        answer = self._answer(Question(source, target), declared, grow)
+        answer = self._answer(Question(source, target), declared, resizing)
         if isinstance(answer, str):
             raise Doubt(answer)
         return answer
 
     def _find_answer(
-        self, asked: Question, declared: Declared | None, grow: bool
+        self, asked: Question, declared: Declared | None, resizing: Resizing
     ) -> Move | str | None:
         ours, theirs = (
             asked not in self._oddities and _kind(asked, side) in self._contrary for side in (0, 1)
         )
         sides = self._with_evidence(asked, 0), self._with_evidence(asked, 1)
-        question = Question(*sides, declared, grow, (ours, theirs))
+        question = Question(*sides, declared, resizing, (ours, theirs))
+        if declared == "heads_first":
+            if max(map(len, question.shapes)) > 2:
+                return heads_first(question)
+            question = question._replace(declared=None)
         if not (options := plausible(question)):
-            return None
+            return None if declared else heads_first(question)
         return _agreed(question, options) or _doubt(as_weights(question) or question, options)
 
     def _with_evidence(self, question: Question, side: int) -> Stored:
@@ -158,8 +163,14 @@ def _agreed(question: Question, options: list[Option]) -> Move | None:
         return None
     if any(x.unsupported == {"reversed"} and _is_by_shape_alone(question, x) for x in options):
         return None
-    usable = (x for x in options if not (x.stack_axes or _is_by_shape_alone(question, x)))
-    return next((option.move for option in usable), None)
+    shown = (x for x in options if not x.stack_axes or _is_move_of_layers_shown(question, x))
+    return next((x.move for x in shown if not _is_by_shape_alone(question, x)), None)
+
+
+def _is_move_of_layers_shown(question: Question, option: Option) -> bool:
+    """Whether both sides look stacked, each on the axis that the option takes for its layers."""
+    stacks = tuple(layout.stack for layout in question.layouts)
+    return stacks == option.stack_axes and not option.unsupported
 
 
 def _is_by_shape_alone(question: Question, option: Option) -> bool:
@@ -225,10 +236,10 @@ def _choice(question: Question, options: list[Option]) -> str:
     best = [option for option in usable if not _is_far_fetched(option)] or usable
     meaning = ", or ".join(dict.fromkeys(_described(question, option) for option in best))
     if usable[0].stack_axes:
-        return f"Move the source's layers to the target's axis yourself if it is {meaning}."
+        return f"Move the layers to the target's axis in convert= if it is {meaning}."
     if fix := _fix(question, best[0]):
         return f"Say {fix} if it is {meaning}."
-    return f"Put it in the target's order yourself, and say 'same', if it is {meaning}."
+    return f"Put it in the target's order in convert= if it is {meaning}."
 
 
 def _is_far_fetched(option: Option) -> bool:

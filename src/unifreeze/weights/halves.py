@@ -3,46 +3,70 @@
 from dataclasses import replace
 from typing import Any
 
-import jax
 import numpy as np
 
-from unifreeze.errors import SpecError
-from unifreeze.planning.halves import Around, Halves, Pair
-from unifreeze.weights.copy import placed_like
-from unifreeze.weights.model import on_host
+from unifreeze.planning.halves import Around, Halves, Pair, are_halves, refuse_frozen_half
+from unifreeze.weights.devices import lazily, placed_by_layer
+from unifreeze.weights.progress import Advance
+from unifreeze.weights.sliced import put, taken
+from unifreeze.weights.windows import LazyArray, Surplus, Window, shape_of
 
 
-def joined_on_host(halves: Halves) -> Any:
-    """The model, whose sliced arrays are put together on the host in the wider dtype."""
+def whole_model(params: Any) -> Any:
+    """`params`, or the model that it is the halves of."""
+    if are_halves(params):
+        return joined_lazily(Halves(*params))
+    refuse_frozen_half(params, "the model, or the tuple (trainable, frozen)")
+    return params
+
+
+def joined_lazily(halves: Halves) -> Any:
+    """The model, whose sliced arrays are put together in the wider dtype when they are read."""
+    surplus = Surplus()
 
     def joined(pair: Pair) -> Any:
         if pair.trained is None:
             return pair.rest
         if (region := pair.region) is None:
             return pair.trained
-        return region.put_on_host(_read(pair, pair.rest.array), _read(pair, pair.trained))
+        trained, array = (
+            lazily(x, lambda: f"'{pair.path}'", x.dtype, _layer_axis(pair), surplus)
+            for x in (pair.trained, pair.rest.array)
+        )
+        return put(region, trained, array, None)
 
     return halves.rebuild(map(joined, halves.pairs))
 
 
-def split_like(halves: Halves, model: Any) -> tuple[Any, Any]:
-    """`model`, which is like `joined_on_host(halves)`, as halves of the same types."""
+def split_like(halves: Halves, model: Any, advance: Advance) -> tuple[Any, Any]:
+    """`model`, which is like `joined_lazily(halves)`, as halves of the same types."""
+
+    def placed(array: LazyArray, like: Any, axis: int) -> Any:
+        return placed_by_layer(_in_dtype(array, like.dtype), like, axis, advance)
 
     def split(pair: Pair, value: Any) -> Pair:
         if pair.trained is None:
             return pair._replace(rest=value)
         if not isinstance(around := pair.rest, Around):
             return pair._replace(trained=value)
-        trained = around.region.take_on_host(value).astype(pair.trained.dtype)
-        array = placed_like(value.astype(around.array.dtype), around.array)
-        return Pair(placed_like(trained, pair.trained), replace(around, array=array), pair.keys)
+        trained = placed(taken(around.region, value), pair.trained, 0)
+        array = placed(value, around.array, _layer_axis(pair))
+        return Pair(trained, replace(around, array=array), pair.keys)
 
     return halves.with_pairs(list(map(split, halves.pairs, halves.leaves_of(model))))
 
 
-def _read(pair: Pair, array: Any) -> np.ndarray:
-    if isinstance(array, jax.ShapeDtypeStruct):
-        raise SpecError(f"'{pair.path}' is a shape without values")
-    if isinstance(array, jax.Array) and array.is_deleted():
-        raise SpecError(f"'{pair.path}' was donated and is gone")
-    return on_host(array)
+def _layer_axis(pair: Pair) -> int:
+    around = pair.rest
+    return around.guess.axis if around.guess else next(iter(around.region.cut_axes), 0)
+
+
+def _in_dtype(array: LazyArray, dtype: Any) -> LazyArray:
+    if array.dtype == dtype:
+        return array
+
+    def load(window: Window) -> np.ndarray:
+        array.read_into(window, values := np.empty(shape_of(window), dtype))
+        return values
+
+    return LazyArray(array.shape, np.dtype(dtype), load, array.free_axes, is_fresh=True)

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,15 +21,17 @@ from unifreeze.backends.layouts import (
 from unifreeze.backends.protocol import Backend
 from unifreeze.backends.registry import BUILT_IN, backend_of_family, family_of, statistic_finder
 from unifreeze.errors import CheckpointError
-from unifreeze.regions.grid import as_mask
 from unifreeze.regions.region import Region
 from unifreeze.view.leaf import Axis
 from unifreeze.view.paths import dotted
+from unifreeze.weights.devices import lazily
 from unifreeze.weights.file_array import reading
 from unifreeze.weights.files import FORMAT_KEY, SPEC_KEY
 from unifreeze.weights.formats import open_safetensors
 from unifreeze.weights.model import ModelArray
 from unifreeze.weights.readings import ROLES, USUAL_AXES, with_windows
+from unifreeze.weights.sliced import mask_of
+from unifreeze.weights.windows import LazyArray, Surplus, Window, chunks, narrowed, whole
 
 VERSION = 1
 _MODEL_KEY = "unifreeze.model"
@@ -53,27 +55,39 @@ class SavedArray(NamedTuple):
 
 
 def digests(
-    part: ModelArray, form: WeightLayout, saved: Region | None, array: np.ndarray
+    part: ModelArray, form: WeightLayout, saved: Region | None, array: LazyArray
 ) -> tuple[str | None, ...]:
     """Equal for the same frozen values in any layout, and after a cast to bfloat16."""
-    if jnp.issubdtype(array.dtype, jnp.complexfloating):
-        bits = _rounded(np.real(array)).astype("<u4") << 16 | _rounded(np.imag(array))
-    else:
-        bits = _rounded(array) if jnp.issubdtype(array.dtype, jnp.floating) else array.astype("<i8")
-    gone = as_mask(saved) if saved else np.zeros(part.shape, bool)
-    bits[gone] = 0
+    gone, everything = mask_of(saved, part.shape), whole(part.shape)
 
-    def layers(whole: np.ndarray) -> Iterable[np.ndarray]:
-        return [whole] if part.stack is None else np.moveaxis(whole, part.stack, 0)
-
-    def digest(layer: np.ndarray) -> str:
+    def digest(window: Window) -> str | None:
+        if (trained := gone.read(window)).all():
+            return None
+        layer = array.read(window)
+        if part.stack is not None:
+            layer, trained = layer.squeeze(part.stack), trained.squeeze(part.stack)
+        layer, trained = np.atleast_1d(layer, trained)
         if form.category in ("matrix", "table") and layer.ndim > 1:
             order, flipped = _hashed_order(_recorded_axes(form, layer.ndim))
-            layer = np.flip(layer, flipped).transpose(order)
-        return hashlib.sha256(np.ascontiguousarray(layer).data).hexdigest()[:16]
+            layer, trained = (np.flip(x, flipped).transpose(order) for x in (layer, trained))
+        found = hashlib.sha256()
+        axis = next((axis for axis, length in enumerate(layer.shape) if length > 1), 0)
+        for chunk in chunks(whole(layer.shape), axis, layer.itemsize):
+            bits = _bits(layer[chunk])
+            if saved:
+                bits[trained[chunk]] = 0
+            found.update(np.ascontiguousarray(bits).data)
+        return found.hexdigest()[:16]
 
-    pairs = zip(layers(bits), layers(gone), strict=True)
-    return tuple(None if trained.all() else digest(layer) for layer, trained in pairs)
+    if (axis := part.stack) is None:
+        return (digest(everything),)
+    return tuple(digest(narrowed(everything, axis, k, k + 1)) for k in range(part.shape[axis]))
+
+
+def _bits(array: np.ndarray) -> np.ndarray:
+    if jnp.issubdtype(array.dtype, jnp.complexfloating):
+        return _rounded(np.real(array)).astype("<u4") << 16 | _rounded(np.imag(array))
+    return _rounded(array) if jnp.issubdtype(array.dtype, jnp.floating) else array.astype("<i8")
 
 
 def recordable(part: ModelArray) -> WeightLayout:
@@ -139,7 +153,7 @@ def _rounded(array: np.ndarray) -> np.ndarray:
 
 
 def metadata(
-    spec: str, records: Sequence[SavedArray], arrays: Mapping[str, np.ndarray]
+    spec: str, records: Sequence[SavedArray], arrays: Mapping[str, LazyArray]
 ) -> dict[str, str]:
     frozen = sorted(digest for record in records for digest in record.digests if digest)
     found = {
@@ -151,7 +165,7 @@ def metadata(
     return found | {_CHECKSUM_KEY: _checksum(found, arrays)}
 
 
-def load(file: Path) -> tuple[list[SavedArray], dict[str, np.ndarray]]:
+def load(file: Path) -> tuple[list[SavedArray], dict[str, LazyArray]]:
     """The records, and the saved arrays by name."""
     stored, found = open_safetensors(file)
     if FORMAT_KEY not in found:
@@ -163,19 +177,20 @@ def load(file: Path) -> tuple[list[SavedArray], dict[str, np.ndarray]]:
             f"{file} has format version {found[FORMAT_KEY]!r:.20}, and this release reads version "
             f"{VERSION}. If a newer release wrote it, upgrade unifreeze."
         )
-    arrays = {name: array.read() for name, array in stored.items()}
+    arrays = {name: lazily(x, name.__str__, x.dtype, None, Surplus()) for name, x in stored.items()}
     if found.get(_CHECKSUM_KEY) != _checksum(found, arrays):
         raise CheckpointError(f"{file} is damaged or was edited: its checksum does not match")
     with reading(file, "its description of the model"):
         return _with_neighbours(list(map(_decode, json.loads(found[_MODEL_KEY])))), arrays
 
 
-def _checksum(found: Mapping[str, str], arrays: Mapping[str, np.ndarray]) -> str:
+def _checksum(found: Mapping[str, str], arrays: Mapping[str, LazyArray]) -> str:
     texts = [found.get(key) for key in (FORMAT_KEY, SPEC_KEY, _MODEL_KEY, _FINGERPRINT_KEY)]
     listing = [[name, array.dtype.name, array.shape] for name, array in sorted(arrays.items())]
     checksum = hashlib.sha256(json.dumps([texts, listing]).encode())
-    for name in sorted(arrays):
-        checksum.update(arrays[name].reshape(-1).view(np.uint8).data)
+    for _, array in sorted(arrays.items()):
+        for window in array.layers(0):
+            checksum.update(array.read(window).ravel().view(np.uint8).data)
     return checksum.hexdigest()
 
 

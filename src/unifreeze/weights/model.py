@@ -1,30 +1,46 @@
 """A model as a list of arrays, each with every name it answers to and the way it is stored."""
 
+import functools
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.core import Tracer
 
 from unifreeze.backends.flat import flatten
 from unifreeze.backends.layouts import WeightLayout, weight_layouts
 from unifreeze.backends.protocol import SETTLED, ForeignArray
 from unifreeze.backends.train_state import is_transient, open_train_state
 from unifreeze.errors import SpecError
-from unifreeze.view.leaf import Leaf, LeafType, Statistic, key_data
+from unifreeze.view.leaf import Leaf, LeafType, Statistic
 from unifreeze.view.outline import Outline
 from unifreeze.view.paths import Path, spelt
 from unifreeze.view.view import View
+from unifreeze.weights.devices import has_values, lazily, read_whole
+from unifreeze.weights.windows import LazyArray, Surplus, in_memory
 
 Purpose = Literal["parameter", "extra", "fixed", "state", "transient"]
 Value = TypeVar("Value")
 
 
+class InStack(NamedTuple):
+    """A stack that an array is part of."""
+
+    depth: int
+    """How many segments of the array's path would come before a layer's number."""
+    axis: int
+    counts: str | None
+    """Whether that axis counts layers or experts, if anything says so."""
+    other_depths: tuple[int, ...]
+    """Those of the modules around and in the stack's own that hold the very same arrays."""
+
+
 class ModelArray(NamedTuple):
-    """One array of a model, without its values. `save` writes all of this down."""
+    """One array of a model, without its values. `save` writes down all of this but `stacks`."""
 
     path: Path
     """Its common path. State has the path that it would have inside its layer."""
@@ -39,6 +55,17 @@ class ModelArray(NamedTuple):
     """The axis that counts layers, if the model shows one by itself."""
     statistic: Statistic | None
     momentum: float | None
+    stacks: tuple[InStack, ...] = ()
+    """The outermost first."""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * jnp.dtype(self.dtype).itemsize
+
+    @property
+    def layer_axis(self) -> int | None:
+        """The axis along which it is moved in parts, if it is large."""
+        return 0 if self.stack is None and len(self.shape) > 2 else self.stack
 
     @property
     def can_train(self) -> bool:
@@ -54,30 +81,33 @@ class ModelArray(NamedTuple):
 
 @dataclass(frozen=True)
 class Arrays:
-    parts: Sequence[ModelArray]
-    read: Callable[[int], np.ndarray]
-    """The value of a part on the host. It may be a view of the model's own memory."""
+    """A model's arrays with their values."""
 
-    def statistic(self, i: int) -> np.ndarray:
+    parts: Sequence[ModelArray]
+    get: Callable[[int], LazyArray]
+
+    def statistic(self, i: int) -> LazyArray:
         """A running statistic as inference uses it."""
-        part, value = self.parts[i], self.read(i)
+        part = self.parts[i]
         if not (part.statistic and part.statistic.debiased):
-            return value
-        counters = [
-            j
-            for j, other in enumerate(self.parts)
-            if other.statistic and other.statistic.constant and other.layer == part.layer
-        ]
-        counters.sort(key=lambda j: len(self.parts[j].path))
-        count = self.read(counters[0]) if counters else None
+            return self.get(i)
+        counter = self._counters.get(part.layer)
+        count = None if counter is None else self.get(counter).read()
         if count is not None and np.all((count == 0) | (count >= SETTLED)):
-            return value
+            return self.get(i)
         if count is None or part.momentum is None:
             raise SpecError(
                 f"'{part}' can be read only with its layer's count and momentum. Pass the module "
                 "itself together with its state."
             )
-        return value / np.where(count == 0, 1, 1 - part.momentum**count)[..., None]
+        divisor = np.where(count == 0, 1, 1 - part.momentum**count)[..., None]
+        return in_memory(self.get(i).read() / divisor)
+
+    @functools.cached_property
+    def _counters(self) -> dict[Path, int]:
+        found = [i for i, x in enumerate(self.parts) if x.statistic and x.statistic.constant]
+        found.sort(key=lambda i: len(self.parts[i].path))
+        return {self.parts[i].layer: i for i in reversed(found)}
 
 
 class Model:
@@ -98,18 +128,15 @@ class Model:
         if not self.leaves:
             raise SpecError(f"the {what} holds no arrays: {repr(tree)[:80]}")
         layouts = weight_layouts(self.outline)
-        self.parts = [_part(flat.view, i, layouts[i]) for i in self.leaves]
+        self.parts = [_part(self.outline, i, layouts[i]) for i in self.leaves]
         self.values = [flat.values[i] for i in self.leaves]
-        self.arrays = Arrays(self.parts, self._read)
-        self._what = what
+        self.arrays = Arrays(self.parts, functools.cache(_reader(self.parts, self.values, what)))
 
     def by_part(self, by_leaf: Mapping[int, Value]) -> dict[int, Value]:
         return {i: by_leaf[leaf] for i, leaf in enumerate(self.leaves) if leaf in by_leaf}
 
     def has_value(self, i: int) -> bool:
-        if isinstance(value := self.values[i], ForeignArray):
-            return value.has_values
-        return not isinstance(value, jax.ShapeDtypeStruct)
+        return has_values(self.values[i])
 
     def rebuild(self, changed: dict[int, Any]) -> Any:
         """The model with these parts changed. Refs and foreign arrays can change, so are copied."""
@@ -121,26 +148,43 @@ class Model:
         by_leaf = {self.leaves[i]: value for i, value in (copies | changed).items()}
         return self._put_back(self.flat.replaced(by_leaf))
 
-    def _read(self, i: int) -> np.ndarray:
-        value = self.values[i]
-        value = value[...] if isinstance(value, jax.Ref) else value
-        if not self.has_value(i) or isinstance(value, Tracer):
-            raise SpecError(f"'{self.parts[i]}' in the {self._what} is a shape without values")
-        if isinstance(value, jax.Array):
-            if value.is_deleted():
-                raise SpecError(f"'{self.parts[i]}' in the {self._what} was donated and is gone")
-            value = key_data(value)
-        return on_host(value)
+
+def _reader(
+    parts: Sequence[ModelArray], values: Sequence[Any], what: str
+) -> Callable[[int], LazyArray]:
+    surplus = Surplus()
+
+    def get(i: int) -> LazyArray:
+        part, value = parts[i], values[i]
+
+        def name() -> str:
+            return f"'{part}' in the {what}"
+
+        if part.dtype.startswith("key"):
+            return in_memory(read_whole(value, name))
+        return lazily(value, name, part.dtype, part.layer_axis, surplus)
+
+    return get
 
 
-def on_host(array: Any) -> np.ndarray:
-    # Off the CPU, an array holds on to its host copy for life; a second handle does not.
-    if isinstance(array, jax.Array):
-        array = jax.device_put(array, array.sharding)
-    return np.asarray(array)
+def stacks_of(outline: Outline, address: Path, shape: tuple[int, ...]) -> tuple[InStack, ...]:
+    """The stacks of the array at `address`, or of state that would be there."""
+    nodes = (outline.view.find(address[:depth]) for depth in range(len(address), -1, -1))
+    node = next((node for node in nodes if node and node.arrays), None)
+    found = []
+    for stack in outline.stacks.of(node).stacks if node else ():
+        axes = (a for a in (stack.axis, 0) if -len(shape) <= a < len(shape))
+        if (axis := next((a for a in axes if shape[a] == stack.length), None)) is not None:
+            above = node.lineage() if node else ()
+            alike = (len(x.path) for x in above if x.arrays == stack.node.arrays and x.path)
+            found.append(
+                InStack(len(stack.holder.path), axis % len(shape), stack.counts, (*alike,))
+            )
+    return tuple(found)
 
 
-def _part(view: View, i: int, layout: WeightLayout) -> ModelArray:
+def _part(outline: Outline, i: int, layout: WeightLayout) -> ModelArray:
+    view = outline.view
     leaf = view.leaves[i]
     own = leaf.home or leaf.address
     path = _common(view, own)
@@ -164,6 +208,7 @@ def _part(view: View, i: int, layout: WeightLayout) -> ModelArray:
         layout.stack,
         leaf.statistic,
         leaf.info.momentum,
+        stacks_of(outline, own, leaf.shape) if layout.depth else (),
     )
 
 

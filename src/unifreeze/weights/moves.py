@@ -1,8 +1,10 @@
 """A way to rearrange an array: split some axes, flip some, reorder them and join some."""
 
+import itertools
 import math
+import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -18,6 +20,9 @@ class Factor(NamedTuple):
     step: int = 1
     """How far apart its positions are along the axis."""
 
+
+Resizing = Literal["grow", "shrink"] | None
+"""Whether the target's axes may be longer than the source's, or shorter."""
 
 Match = tuple[Factor, Factor]
 """A factor of the source, and the one of the target that it becomes."""
@@ -51,6 +56,16 @@ class Move(NamedTuple):
         return sum(self.joined, ())
 
     @property
+    def source_shape(self) -> Shape:
+        """Of what it takes, which is smaller than a source that shrinks."""
+        return tuple(map(math.prod, self.factors))
+
+    @property
+    def is_in_order(self) -> bool:
+        """Whether it leaves the elements in the order in which they are stored."""
+        return not self.flipped and list(self.order) == sorted(self.order)
+
+    @property
     def shape(self) -> Shape:
         """Of the result, which is smaller than a target that grows."""
         lengths = self.lengths
@@ -71,32 +86,70 @@ class Move(NamedTuple):
     def forward(self, array: np.ndarray) -> np.ndarray:
         return self._flip(array.reshape(self.lengths)).transpose(self.order).reshape(self.shape)
 
-    def backward(self, array: np.ndarray) -> np.ndarray:
-        cut = array.reshape([self.lengths[i] for i in self.order])
-        stored = self._flip(cut.transpose([self.order.index(i) for i in range(cut.ndim)]))
-        return stored.reshape([math.prod(axis) for axis in self.factors])
+    def inverse(self) -> "Move":
+        place = {factor: k for k, factor in enumerate(self.order)}
+        numbers = iter(range(len(place)))
+        return Move(
+            tuple(tuple(self.lengths[i] for i in axis) for axis in self.joined),
+            tuple(tuple(place[next(numbers)] for _ in axis) for axis in self.factors),
+            tuple(sorted(place[i] for i in self.flipped)),
+        )
+
+    def between_permuted(
+        self, source: Sequence[int] | None, target: Sequence[int] | None
+    ) -> "Move":
+        """The move between two arrays, given this one between their `transpose(...)`."""
+        move = self.inverse().between_permuted(None, source).inverse() if source else self
+        if target:
+            move = move._replace(joined=tuple(move.joined[k] for k in np.argsort(target)))
+        return move
+
+    def leading(self) -> list[tuple[int, int, int]]:
+        """The factors that lead an axis on both sides, with those two axes, in the source's order.
+
+        A run of such a factor's positions is a window of the source, and one of the target.
+        """
+        targets = {axis[0]: n for n, axis in enumerate(self.joined) if axis}
+        firsts = itertools.accumulate(map(len, self.factors), initial=0)
+        return [
+            (first, n, targets[first])
+            for n, (axis, first) in enumerate(zip(self.factors, firsts, strict=False))
+            if axis and first in targets and first not in self.flipped
+        ]
+
+    def shortened(self, axis: int, length: int) -> "Move":
+        """The same, with another length for the factor that leads this axis of the source."""
+        factors = list(self.factors)
+        factors[axis] = (length, *factors[axis][1:])
+        return self._replace(factors=tuple(factors))
 
     def _flip(self, array: np.ndarray) -> np.ndarray:
         return np.flip(array, self.flipped) if self.flipped else array
 
 
 def matched(
-    ours: Sequence[Factor], theirs: Sequence[Factor], *, heads: bool = False, grow: bool = False
+    ours: Sequence[Factor],
+    theirs: Sequence[Factor],
+    *,
+    heads: bool = False,
+    resizing: Resizing = None,
 ) -> list[Match] | None:
     """Two runs of axes that count the same things, side by side, or `None` if they do not fit.
 
     Axes of length 1 come and go. With `heads`, one axis may stand for several of the other side.
-    With `grow`, theirs may be longer.
+    Where theirs are shorter, ours are cut to their lengths.
     """
-    if not (grow and len(ours) == len(theirs)):
+    if not (resizing and len(ours) == len(theirs)):
         ours, theirs = ([x for x in side if x.length != 1] for side in (ours, theirs))
-    if heads and not grow and len(ours) != len(theirs):
+    if heads and not resizing and len(ours) != len(theirs):
         ours, theirs = _split_like(ours, theirs), _split_like(theirs, ours)
     if len(ours) != len(theirs):
         return None
     matches = list(zip(ours, theirs, strict=True))
-    fits = all(a.length <= b.length if grow else a.length == b.length for a, b in matches)
-    return matches if fits else None
+    fits = {None: operator.eq, "grow": operator.le, "shrink": operator.ge}[resizing]
+    if not all(fits(a.length, b.length) for a, b in matches):
+        return None
+    return [(a._replace(length=min(a.length, b.length)), b) for a, b in matches]
 
 
 def with_merged_heads(shape: Shape) -> list[Shape]:

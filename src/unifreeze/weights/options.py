@@ -11,11 +11,11 @@ from typing import Literal, NamedTuple
 
 from unifreeze.backends.layouts import TRANSPOSED, Stored, WeightLayout
 from unifreeze.backends.registry import all_backends, backend_of_family
-from unifreeze.weights.moves import Factor, Move, matched
+from unifreeze.weights.moves import Factor, Move, Resizing, matched
 from unifreeze.weights.readings import Reading, has_foreign_name, move_between, readings
 
 CONVOLUTIONS = ("conv", *TRANSPOSED)
-LAYOUTS = ("same", "transposed", *CONVOLUTIONS)
+LAYOUTS = ("same", "transposed", "heads_first", *CONVOLUTIONS)
 """What a user can say about a layer."""
 
 Declared = str | tuple[str, str]
@@ -32,8 +32,7 @@ class Question(NamedTuple):
     source: Stored
     target: Stored
     declared: Declared | None = None
-    grow: bool = False
-    """Whether the target may be larger."""
+    allowed: Resizing = None
     contrary: tuple[bool, bool] = (False, False)
     """For each side, whether a matrix like this one has turned out to be the other way round."""
 
@@ -56,8 +55,9 @@ class Question(NamedTuple):
         return ours != theirs and sorted(ours) == sorted(theirs)
 
     @property
-    def grows(self) -> bool:
-        return self.grow and math.prod(self.source.shape) != math.prod(self.target.shape)
+    def resizing(self) -> Resizing:
+        ours, theirs = map(math.prod, self.shapes)
+        return None if ours == theirs else self.allowed
 
 
 class Option(NamedTuple):
@@ -67,7 +67,7 @@ class Option(NamedTuple):
     unsupported: frozenset[Unusual] = frozenset()
     """What is unusual about it, with no sign to speak for that."""
     stack_axes: tuple[int, int] | None = None
-    """Where each side has its layers, if those differ. Such an option is never carried out."""
+    """Where each side has its layers, if those differ."""
 
 
 def plausible(question: Question) -> list[Option]:
@@ -87,7 +87,7 @@ def plausible(question: Question) -> list[Option]:
     supported = [option for option in found if not option.unsupported]
     if alike:
         return alike + [x for x in supported if x.readings and not x.readings[0].has_window]
-    if supported or question.grows:
+    if supported or question.resizing:
         return supported
     if not found:  # Some depthwise convolutions count their channels as inputs, against their bias.
         return [x for x in fitting(question, biases=False) if x.unsupported == {"loose"}]
@@ -165,14 +165,14 @@ def fitting(question: Question, biases: bool = True) -> Iterator[Option]:
 def _fit(question: Question, pair: tuple[Reading, Reading]) -> tuple[Move, list[Unusual]] | None:
     """It is `loose` if an axis of length 1 does not count the same thing on both sides."""
     ours, theirs = pair
-    if question.grows and ours.groups > 1:
+    if question.resizing and ours.groups > 1:
         return None
-    if move := move_between(pair, question.shapes, question.grows):
+    if move := move_between(pair, question.shapes, question.resizing):
         is_loose = question.is_shuffled and all(x.has_heads and not x.is_typed for x in pair)
         return move, ["loose"] if is_loose else []
     is_usual = ours.layers == theirs.layers and not any(x.form or x.is_reversed for x in pair)
     if is_usual and not all(x.is_typed for x in pair):
-        move = move_between(pair, question.shapes, question.grows, loosely=True)
+        move = move_between(pair, question.shapes, question.resizing, loosely=True)
     return (move, ["loose"]) if move else None
 
 
@@ -279,7 +279,7 @@ def _as_it_is(question: Question, transposed: bool = False) -> list[Option]:
     finer = question.layouts[len(sides[0]) <= len(sides[1])]
     heads = finer.layer != "conv" and finer.order != "out_in" and finer.category != "unknown"
     is_one_apart = abs(len(sides[0]) - len(sides[1])) < 2
-    matches = matched(*sides, heads=heads and is_one_apart, grow=question.grows)
+    matches = matched(*sides, heads=heads and is_one_apart, resizing=question.resizing)
     return [] if matches is None else [Option(Move.of(matches, (len(sides[0]), len(sides[1]))))]
 
 
@@ -301,6 +301,6 @@ def _restacked(question: Question) -> list[Option]:
         sorted((Factor(*x) for x in enumerate(shape)), key=lambda x, axis=axis: x.axis != axis)
         for shape, axis in zip(question.shapes, axes, strict=True)
     )
-    if (matches := matched(ours, theirs, grow=question.grows)) is None:
+    if (matches := matched(ours, theirs, resizing=question.resizing)) is None:
         return []
     return [Option(Move.of(matches, (len(ours), len(theirs))), stack_axes=axes)]

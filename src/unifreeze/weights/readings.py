@@ -12,7 +12,7 @@ from typing import NamedTuple
 from unifreeze.backends.layouts import TRANSPOSED, Shape, Stored, WeightLayout, namesakes
 from unifreeze.backends.registry import all_backends, backend_of_family, family_of
 from unifreeze.view.leaf import Axis, Order
-from unifreeze.weights.moves import Factor, Move, matched
+from unifreeze.weights.moves import Factor, Move, Resizing, matched
 
 ROLES = ("layers", "window", "in", "out")
 """What an axis can count, in the order in which two readings are compared."""
@@ -97,7 +97,7 @@ def readings(array: Stored) -> list[Reading]:
 def move_between(
     readings: tuple[Reading, Reading],
     shapes: tuple[Shape, Shape],
-    grow: bool,
+    resizing: Resizing,
     loosely: bool = False,
 ) -> Move | None:
     """What takes the first array to the second, or `None` if their shapes do not fit that way.
@@ -110,7 +110,7 @@ def move_between(
     is_linear = not (loosely or all(x.has_window for x in readings))
     matches = []
     for role, ours, theirs in zip(ROLES, *sides, strict=False):
-        found = matched(ours, theirs, heads=is_linear and role in ("in", "out"), grow=grow)
+        found = matched(ours, theirs, heads=is_linear and role in ("in", "out"), resizing=resizing)
         if found is None:
             return None
         matches += found

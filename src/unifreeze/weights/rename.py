@@ -19,37 +19,66 @@ class Renamed(NamedTuple):
     entry: str
     names: tuple[Path, ...]
     """For each spelling that matched, one name for each of the entry's target paths."""
+    rest: int
+    """How many segments of the path come after what the entry matched."""
 
 
 def renamed(
     rename: Renames | None, spellings: Sequence[Sequence[Path]], shared: Path
 ) -> dict[int, Renamed]:
     """The new names of each leaf that an entry matches. `shared` may be left out of an entry."""
-    entries = checked(rename)
+    rules = {entry: (entry, templates) for entry, templates in checked(rename).items()}
+    return {i: winners[0] for i, (winners, _) in applied(rules, spellings, shared).items()}
+
+
+def applied(
+    rules: Mapping[str, tuple[str, list[str]]], spellings: Sequence[Sequence[Path]], shared: Path
+) -> dict[int, tuple[list[Renamed], list[str]]]:
+    """For each leaf that an entry matches, the entries that apply to it, and the overruled ones.
+
+    `rules` has each entry's source path, without its brackets, and its target paths. Several
+    entries apply to one leaf only if each takes some of its outputs.
+    """
     candidates: dict[int, list[tuple[tuple[int, int], Renamed]]] = {}
-    for entry, templates in entries.items():
-        for depth in range(len(shared) + 1):
-            if found := _apply(entry, templates, spellings, shared[:depth]):
-                break
-        else:
+    for entry, (path, templates) in rules.items():
+        if not (found := _at_any_depth(path, templates, spellings, shared)):
             raise _no_match(entry, spellings)
-        for i, (reach, names) in found.items():
-            rank = reach, len(_WILDCARD.sub("", entry))
-            candidates.setdefault(i, []).append((rank, Renamed(entry, names)))
+        for i, (rest, names) in found.items():
+            rank = -rest, len(_WILDCARD.sub("", path))
+            candidates.setdefault(i, []).append((rank, Renamed(entry, names, rest)))
+
+    def takes_outputs(found: Renamed) -> bool:
+        return rules[found.entry][0] != found.entry
+
     chosen = {}
     for i, options in candidates.items():
-        (rank, chosen[i]), *others = sorted(options, reverse=True)
-        if others and others[0][0] == rank and others[0][1].names != chosen[i].names:
-            raise SpecError(
-                f"rename: {chosen[i].entry!r} and {others[0][1].entry!r} both match "
-                f"'{dotted(spellings[i][0])}', and neither is the more exact. Add an entry for it."
-            )
-    if idle := entries.keys() - {found.entry for found in chosen.values()}:
+        (rank, best), *others = sorted(options, reverse=True)
+        winners, losers = [best], []
+        for other_rank, other in others:
+            is_shared = takes_outputs(best) and takes_outputs(other)
+            has_one_path = rules[other.entry][0] == rules[best.entry][0]
+            if (is_shared and other.rest == best.rest) or has_one_path:
+                winners.append(other)
+            elif other_rank == rank and other.names != best.names:
+                raise SpecError(
+                    f"rename: {best.entry!r} and {other.entry!r} both match "
+                    f"'{dotted(spellings[i][0])}', and neither is the more exact. Add an entry for "
+                    "it."
+                )
+            else:
+                losers.append(other.entry)
+        chosen[i] = winners, losers
+    if idle := rules.keys() - {x.entry for winners, _ in chosen.values() for x in winners}:
         raise SpecError(
             f"rename: {min(idle)!r} does nothing, since more exact entries take all that it "
             "matches. Only one entry applies to a leaf, so give each its whole new path."
         )
     return chosen
+
+
+def matching(path: str, spellings: Sequence[Sequence[Path]], shared: Path) -> list[int]:
+    """The leaves that the source path of an entry matches."""
+    return list(_at_any_depth(path, [], spellings, shared))
 
 
 def checked(rename: Renames | None) -> dict[str, list[str]]:
@@ -74,12 +103,19 @@ def checked(rename: Renames | None) -> dict[str, list[str]]:
     return entries
 
 
+def _at_any_depth(
+    path: str, templates: list[str], spellings: Sequence[Sequence[Path]], shared: Path
+) -> dict[int, tuple[int, tuple[Path, ...]]]:
+    found = (_apply(path, templates, spellings, shared[:n]) for n in range(len(shared) + 1))
+    return next(filter(None, found), {})
+
+
 def _apply(
     entry: str, templates: list[str], spellings: Sequence[Sequence[Path]], left_out: Path
 ) -> dict[int, tuple[int, tuple[Path, ...]]]:
-    """For each leaf that matches, how far along its path the entry reaches, and its new names."""
+    """For each leaf that matches, how many segments the entry leaves over, and its new names."""
     # Each segment ends in a dot here, so that `**.` can stand for no segment at all.
-    pattern = "".join(f"{segment}." for segment in _segments(entry)).replace("**.", "**")
+    pattern = "".join(f"{segment}." for segment in segments(entry)).replace("**.", "**")
     pieces, found = _WILDCARD.split(pattern), {}
     for i, names in enumerate(spellings):
         for name in names:
@@ -87,9 +123,9 @@ def _apply(
             match = _match(pieces, text) if name[: len(left_out)] == left_out else None
             if match is not None:
                 *captured, rest = match
-                new = tuple(_segments(f"{_fill(t, captured)}.{rest}") for t in templates)
-                reach, earlier = found.get(i, (-rest.count("."), ()))
-                found[i] = reach, earlier + new
+                new = tuple(segments(f"{_fill(t, captured)}.{rest}") for t in templates)
+                left, earlier = found.get(i, (rest.count("."), ()))
+                found[i] = left, earlier + new
     return found
 
 
@@ -123,7 +159,7 @@ def _fill(template: str, captured: list[str]) -> str:
     return "".join(pieces)
 
 
-def _segments(text: str) -> Path:
+def segments(text: str) -> Path:
     return tuple(filter(None, split_keys([text.strip()])))
 
 
@@ -137,5 +173,5 @@ def _no_match(entry: str, spellings: Sequence[Sequence[Path]]) -> SpecError:
 
 
 def of_brackets(path: str) -> str:
-    advice = " Write a number as in the path, without brackets; arrays are not split or joined."
+    advice = " Write a layer's number without brackets: they come last, and count outputs."
     return advice if "[" in path else ""

@@ -2,8 +2,9 @@
 
 import re
 import textwrap
-from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from unifreeze.view.node import natural_order
 
@@ -22,11 +23,34 @@ class TransferReport:
     """Target leaves that keep their own values, wholly or in a slice."""
     unused: tuple[str, ...]
     """Source leaves that have no counterpart in the target."""
+    shrunk: tuple[str, ...] = ()
+    """Target leaves that hold the start of a larger source."""
+    resized: tuple[str, ...] = ()
+    """Position tables that were interpolated to another grid."""
+    converted: tuple[str, ...] = ()
+    """Target leaves that a function in `convert` has made."""
+    actions: Mapping[str, tuple[str, ...]] = field(default_factory=dict, compare=False)
+    """All that was done to each target leaf, as in `("copied", "split", "transposed")`."""
+    sources: Mapping[str, tuple[str, ...]] = field(default_factory=dict, compare=False)
+    """For each target leaf that was filled, the source's arrays, or the slices of them, in it."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The reports that earlier releases pickled have four fields."""
+        vars(self).update({"actions": {}, "sources": {}} | state)
 
     def __repr__(self) -> str:
-        groups = {field.name: getattr(self, field.name) for field in fields(self)}
-        lines = [", ".join(f"{len(paths)} {name}" for name, paths in groups.items())]
-        lines += [f"{name}:\n{listed(paths)}" for name, paths in groups.items() if paths]
+        names = ("copied", "grown", "shrunk", "resized", "converted", "reset", "unused")
+        groups = {name: getattr(self, name) for name in names}
+        is_rare = {"shrunk", "resized", "converted"}.__contains__
+        lines = [
+            ", ".join(f"{len(x)} {name}" for name, x in groups.items() if x or not is_rare(name))
+        ]
+        for name, paths in groups.items():
+            by_actions: dict[tuple[str, ...], list[str]] = {}
+            for path in paths:
+                actions = None if name in ("reset", "unused") else self.actions.get(path)
+                by_actions.setdefault(actions or (name,), []).append(path)
+            lines += [f"{', '.join(x)}:\n{listed(by_actions[x])}" for x in sorted(by_actions)]
         return "\n".join(lines)
 
 

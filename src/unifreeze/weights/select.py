@@ -1,7 +1,8 @@
-"""The arguments that pick parts of the target by selectors: `reset`, `grow` and `layouts`."""
+"""The arguments that pick parts of a model by selectors, such as `reset` and `layouts`."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from unifreeze.errors import SpecError
 from unifreeze.planning.match_errors import MatchErrors
@@ -18,11 +19,15 @@ from unifreeze.weights.options import CONVOLUTIONS, LAYOUTS, Declared
 Selectors = str | Sequence[str]
 
 
-def choose(outline: Outline, selectors: Selectors | None, what: str) -> dict[int, Region]:
+def choose(
+    outline: Outline, selectors: Selectors | None, what: str, model: str = "the target"
+) -> dict[int, Region]:
     """What the selectors take of each leaf. State follows its layer."""
     texts = [selectors] if isinstance(selectors, str) else () if selectors is None else selectors
     if not isinstance(texts, Sequence) or not all(isinstance(text, str) for text in texts):
         raise SpecError(f"{what} takes a selector or a list of them, not {selectors!r:.80}")
+    if not texts:
+        return {}
     errors = MatchErrors(Matcher(outline, {}))
     chosen: dict[int, set[Pick]] = defaultdict(set)
     try:
@@ -32,7 +37,7 @@ def choose(outline: Outline, selectors: Selectors | None, what: str) -> dict[int
                 chosen[leaf] |= {Pick(each, tuple(sorted(spared[leaf]))) for each in cuts}
         errors.raise_any()
     except SpecError as error:
-        raise type(error)(f"{what}, in the target: {error}") from None
+        raise type(error)(f"{what}, in {model}: {error}") from None
     return {
         i: region
         for i, leaf in enumerate(outline.view.leaves if chosen else ())
@@ -41,7 +46,34 @@ def choose(outline: Outline, selectors: Selectors | None, what: str) -> dict[int
     }
 
 
-def choose_layouts(outline: Outline, layouts: Mapping[str, Declared] | None) -> dict[int, Declared]:
+def choose_whole(
+    outline: Outline, selectors: Selectors | None, what: str, model: str = "the target"
+) -> dict[int, Region]:
+    """The same for an argument that takes no slices."""
+    regions = choose(outline, selectors, what, model)
+    if cut := [i for i, region in regions.items() if not region.whole]:
+        raise SpecError(f"{what} takes whole arrays, not a slice of '{outline.view.path(cut[0])}'")
+    return regions
+
+
+def choose_functions(
+    outline: Outline, convert: Mapping[str, Callable[..., Any]] | None, model: str = "the target"
+) -> dict[int, list[tuple[Region, Callable[..., Any]]]]:
+    """The entries of `convert` that select some of each leaf, in their order."""
+    if convert is not None and not (
+        isinstance(convert, Mapping) and all(map(callable, convert.values()))
+    ):
+        raise SpecError(f"convert is a dict of {{selector: function}}, not {convert!r:.80}")
+    found = defaultdict(list)
+    for selector, function in (convert or {}).items():
+        for i, region in choose(outline, selector, "convert", model).items():
+            found[i].append((region, function))
+    return dict(found)
+
+
+def choose_layouts(
+    outline: Outline, layouts: Mapping[str, Declared] | None, model: str = "the target"
+) -> dict[int, Declared]:
     """What the user says of each leaf. A later entry overrules an earlier one."""
     if layouts is not None and not isinstance(layouts, Mapping):
         raise SpecError(f"layouts is a dict of {{selector: layout}}, not {layouts!r:.80}")
@@ -53,7 +85,7 @@ def choose_layouts(outline: Outline, layouts: Mapping[str, Declared] | None) -> 
                 f"there is no layout {layout!r}. There are: {', '.join(LAYOUTS)}, and a tuple of "
                 "the source's and the target's kind of convolution."
             )
-        regions = choose(outline, selector, "layouts")
+        regions = choose(outline, selector, "layouts", model)
         if not all(region.whole for region in regions.values()):
             raise SpecError(f"layouts: {selector!r} is a slice, but an array has one layout")
         found |= dict.fromkeys(regions, layout)

@@ -1,0 +1,217 @@
+"""A file that `save` wrote, lined up with a base: what it changes, and what it expects there."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+
+from unifreeze.errors import MismatchError, warn
+from unifreeze.regions.intervals import Layer
+from unifreeze.regions.region import Region
+from unifreeze.view.paths import dotted
+from unifreeze.weights import manifest
+from unifreeze.weights.align import align
+from unifreeze.weights.assemble import Assembly, alternatives, by_target
+from unifreeze.weights.conversions import Allowed, Conversion, find_conversions, misfits
+from unifreeze.weights.manifest import SavedArray
+from unifreeze.weights.model import Arrays, Model, ModelArray, stacks_of
+from unifreeze.weights.moves import Move
+from unifreeze.weights.options import Declared
+from unifreeze.weights.pieces import Pair, Piece, spare, unpaired
+from unifreeze.weights.progress import Advance
+from unifreeze.weights.rename import Renames
+from unifreeze.weights.report import listed
+from unifreeze.weights.sliced import mask_of, put
+from unifreeze.weights.windows import LazyArray, Window, narrowed, whole
+
+
+class Pairing:
+    """The arrays of a saved model and of a base, with the conversions from the one to the other."""
+
+    def __init__(
+        self,
+        name: str,
+        records: Sequence[SavedArray],
+        base: Model,
+        rename: Renames | None,
+        layouts: Mapping[int, Declared],
+        is_backwards: bool = False,
+    ) -> None:
+        """If it `is_backwards`, `rename` goes from the base's paths to those of the saved model."""
+        self.records, self.base = records, base
+        self.parts = [record.part for record in records]
+        if rename:
+            self.parts = _with_stacks(self.parts)
+        if is_backwards:
+            # What lands on one array together is its copies, and all get its new values.
+            found = align(base.parts, self.parts, rename, undone=range(len(base.parts)))
+            pairs = [Pair(pair.target, pair.source) for pair in found]
+        else:
+            pairs = align(self.parts, base.parts, rename, layouts)
+        self.pairs = [x for x in pairs if base.parts[x.target.part].purpose != "transient"]
+        self.conversions, problems = find_conversions(
+            self.pairs, self.parts, base.parts, layouts, Allowed(), lambda fitting: ""
+        )
+        self.name, self._misfits = name, misfits(problems)
+        moves = (x.inverse() for x in self.conversions if isinstance(x.how, Move))
+        self._from_base = by_target(list(moves))
+
+    def require_fit(self, problem: str, may_have_more: bool = False) -> None:
+        """Raise unless the two have the same layers and statistics, or the base `may_have_more`."""
+        parts, base, sections = self.parts, self.base.parts, list(self._misfits)
+        unknown = unpaired(base, [pair.target for pair in self.pairs])
+        more = [piece.text(base) for piece in unknown if base[piece.part].can_train]
+        if more and not may_have_more:
+            sections.append(f"Only the base has these:\n{listed(more)}")
+        needed, state = [], []
+        for piece in spare(parts, [pair.source for pair in self.pairs]):
+            part = parts[piece.part]
+            # Frameworks differ in the tables and buffers that they keep among their weights.
+            if part.can_train or part.statistic or piece != Piece(piece.part):
+                needed.append(piece.text(parts))
+            elif part.purpose == "state":
+                state.append(piece.text(parts))
+        if needed:
+            sections.append(f"Only the saved model has these:\n{listed(needed)}")
+        if sections:
+            raise MismatchError("\n\n".join([problem, *sections]))
+        if more:
+            warn(
+                f"the model in {self.name} did not have these, so they keep the base's values. If "
+                f"one is a copy of a tied weight, rename it to that weight:\n{listed(more)}"
+            )
+        if state:
+            warn(f"the base has no place for this state in {self.name}:\n{listed(state)}")
+
+    def in_base(self, i: int) -> list[LazyArray]:
+        """The base's values as record `i` stores them: several, if only the record has a tie."""
+        if not (conversions := self._from_base.get(i)):
+            return []
+        assembly, found = Assembly(self.base.arrays, self.parts), []
+        for ways in alternatives(conversions):
+            dtype, *others = {self.base.parts[x.source.part].dtype for x in ways}
+            found.append(assembly.array(i, ways, dtype="float64" if others else dtype))
+        return found
+
+    def differing(self, may_differ: Mapping[int, Region], advance: Advance) -> list[str]:
+        """The arrays and layers whose frozen values are not the base's, outside `may_differ`."""
+        base = self.base.parts
+        excuses = Assembly(
+            Arrays(base, lambda j: mask_of(may_differ.get(j), base[j].shape)), self.parts
+        )
+        found = []
+        for i, record in enumerate(self.records):
+            if not any(record.digests) or i not in self._from_base:
+                continue
+            ways = alternatives(self._from_base[i])
+            for array, conversions in zip(self.in_base(i), ways, strict=True):
+                digests = manifest.digests(record.part, record.form, record.saved, array)
+                for piece, window, ours, theirs in zip(
+                    *_layers(i, record.part), digests, record.digests, strict=True
+                ):
+                    if ours == theirs:
+                        continue
+                    excused = excuses.array(i, conversions, dtype=bool).read(window)
+                    if not (excused | mask_of(record.saved, array.shape).read(window)).all():
+                        found.append(piece.text(self.parts))
+                advance(array.nbytes)
+        return found
+
+
+class Delta:
+    """What one file changes in a base."""
+
+    def __init__(
+        self,
+        file: Path,
+        base: Model,
+        rename: Renames | None,
+        layouts: Mapping[int, Declared],
+        is_backwards: bool,
+    ) -> None:
+        self.file = file
+        records, self._saved = manifest.load(file)
+        self.pairing = pairing = Pairing(str(file), records, base, rename, layouts, is_backwards)
+        pairing.require_fit(
+            f"{file} (the source) was saved from a model that does not fit this base (the target). "
+            "The base needs the same layers and statistics; rename= lines up other names.",
+            may_have_more=is_backwards,
+        )
+        changed = {x.target.part for x in pairing.conversions if self._region(x) is not None}
+        self.changes = by_target([x for x in pairing.conversions if x.target.part in changed])
+        self._values: dict[int, LazyArray] = {}
+        self._masks = Arrays(
+            pairing.parts, lambda i: mask_of(records[i].saved, records[i].part.shape)
+        )
+
+    def applied(self, j: int, before: LazyArray) -> LazyArray:
+        """Part `j` of the base, which has the values `before`, with what was saved of it."""
+        conversions, base = self.changes[j], self.pairing.base.parts
+        source = Arrays(self.pairing.parts, self._value)
+        is_whole = all((region := self._region(x)) and region.whole for x in conversions)
+        if is_whole and not self._gaps(j):
+            return Assembly(source, base).array(j, conversions)
+        return Assembly(source, base, self._masks).array(j, conversions, before)
+
+    def mask(self, j: int) -> LazyArray:
+        """Which elements of the base's part `j` it sets."""
+        base = self.pairing.base.parts
+        saved = [x for x in self.changes[j] if self._region(x) is not None]
+        nothing = mask_of(None, base[j].shape)
+        return Assembly(self._masks, base).array(j, alternatives(saved)[0], nothing, dtype=bool)
+
+    def rounded(self) -> Iterator[str]:
+        """The arrays that the base holds less precisely than the file."""
+        for j, conversions in self.changes.items():
+            ours = self.pairing.base.parts[j]
+            dtypes = {
+                self.pairing.parts[x.source.part].dtype for x in conversions if self._region(x)
+            }
+            if jnp.issubdtype(ours.dtype, jnp.floating) and any(
+                jnp.finfo(ours.dtype).nmant < min(jnp.finfo(dtype).nmant, 23) for dtype in dtypes
+            ):
+                yield str(ours)
+
+    def _gaps(self, j: int) -> list[Piece]:
+        pieces = [x.target._replace(part=0) for x in self.changes[j]]
+        return unpaired([self.pairing.base.parts[j]], pieces)
+
+    def _region(self, conversion: Conversion) -> Region | None:
+        return self.pairing.records[conversion.source.part].saved
+
+    def _value(self, i: int) -> LazyArray:
+        """Record `i`, with zeros where it was not saved."""
+        if i not in self._values:
+            record = self.pairing.records[i]
+            if record.saved is None:
+                return mask_of(None, record.part.shape)
+            self._values[i] = put(record.saved, self._saved[record.name], None, record.part.stack)
+        return self._values[i]
+
+
+def _layers(i: int, part: ModelArray) -> tuple[list[Piece], list[Window]]:
+    """What each of a record's digests is of."""
+    if (axis := part.stack) is None:
+        return [Piece(i)], [whole(part.shape)]
+    numbers = range(part.shape[axis])
+    windows = [narrowed(whole(part.shape), axis, k, k + 1) for k in numbers]
+    return [Piece(i, (Layer(axis, k),)) for k in numbers], windows
+
+
+def _with_stacks(parts: Sequence[ModelArray]) -> list[ModelArray]:
+    """A file has the axis of each array's layers. Where their numbers go follows from its paths."""
+    shapes = {
+        dotted(part.path): jax.ShapeDtypeStruct(part.shape, jnp.float32)
+        for part in parts
+        if part.can_train
+    }
+    if not shapes or all(part.stack is None for part in parts):
+        return list(parts)
+    outline = Model(shapes, None, "file").outline
+    found = []
+    for part in parts:
+        stacks = stacks_of(outline, part.path, part.shape)
+        is_recorded = bool(stacks) and stacks[0].axis == part.stack
+        found.append(part._replace(stacks=stacks if is_recorded else ()))
+    return found

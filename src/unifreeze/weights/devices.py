@@ -1,0 +1,182 @@
+"""Values from wherever a model keeps them to the host, and back to where its like is."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+from jax.sharding import AbstractMesh, NamedSharding
+
+from unifreeze.backends.protocol import ForeignArray
+from unifreeze.errors import SpecError
+from unifreeze.view.leaf import key_data
+from unifreeze.weights import windows
+from unifreeze.weights.file_array import FileArray
+from unifreeze.weights.windows import LazyArray, Surplus, Window, shape_of, whole
+
+# JAX on the CPU reads NumPy's memory without a copy if it starts at a multiple of this.
+_ALIGNMENT = 64
+
+
+def on_host(array: Any) -> np.ndarray:
+    # Off the CPU, an array holds on to its host copy for life; a second handle does not.
+    if isinstance(array, jax.Array):
+        array = jax.device_put(array, array.sharding)
+    return np.asarray(array)
+
+
+def has_values(value: Any) -> bool:
+    if isinstance(value, ForeignArray):
+        return value.has_values
+    return not isinstance(value, jax.ShapeDtypeStruct)
+
+
+def lazily(
+    value: Any, name: Callable[[], str], dtype: Any, stack: int | None, surplus: Surplus
+) -> LazyArray:
+    """A leaf of a model, to be read in windows. `name` gives what errors call it."""
+    if isinstance(value, LazyArray):
+        return value
+    shape, dtype = tuple(getattr(value, "shape", ())), jnp.dtype(dtype)
+    everything, is_file = whole(shape), isinstance(value, FileArray)
+
+    def load(window: Window) -> np.ndarray:
+        if window == everything:
+            return read_whole(value, name)
+        if isinstance(value, FileArray):
+            return value.read_box(window)
+        if isinstance(value, jax.Array) and not _is_in_host_memory(_readable(value, name)):
+            return _from_shards(value, window)
+        return read_whole(value, name)[window]
+
+    if isinstance(value, FileArray):
+        free = range(len(shape) if value.reads_boxes else 0)
+    elif isinstance(value, np.ndarray) or _is_in_host_memory(value):
+        free = range(len(shape))
+    else:
+        is_large = math.prod(shape) * dtype.itemsize > windows.LARGE_BYTES
+        free = [stack] if isinstance(value, jax.Array) and is_large and stack is not None else []
+    return LazyArray(shape, dtype, load, free, is_file, surplus)
+
+
+def read_whole(value: Any, name: Callable[[], str]) -> np.ndarray:
+    """The values on the host, and for PRNG keys their bits. They may share the array's memory."""
+    value = _readable(value[...] if isinstance(value, jax.Ref) else value, name)
+    if isinstance(value, ForeignArray):
+        return value.read()
+    return on_host(key_data(value) if isinstance(value, jax.Array) else value)
+
+
+def _readable(value: Any, name: Callable[[], str]) -> Any:
+    if not has_values(value) or isinstance(value, Tracer):
+        raise SpecError(f"{name()} is a shape without values")
+    if isinstance(value, jax.Array) and value.is_deleted():
+        raise SpecError(f"{name()} was donated and is gone")
+    return value
+
+
+def _is_in_host_memory(value: Any) -> bool:
+    if not isinstance(value, jax.Array) or isinstance(value, Tracer):
+        return False
+    return [device.platform for device in value.sharding.device_set] == ["cpu"]
+
+
+def _from_shards(array: jax.Array, window: Window) -> np.ndarray:
+    """One window, cut out on each device that has some of it."""
+    if not array.is_fully_addressable:
+        return on_host(array)[window]
+    values = np.empty(shape_of(window), array.dtype)
+    for shard in array.addressable_shards:
+        if shard.replica_id == 0 and (met := _meeting(window, shard.index, array.shape)):
+            in_window, in_shard = met
+            if _is_in_host_memory(shard.data):
+                values[in_window] = np.asarray(shard.data)[in_shard]
+                continue
+            with jax.set_mesh(None):
+                part = jax.lax.dynamic_slice(shard.data, _starts(in_shard), shape_of(in_shard))
+            if part.shape == values.shape:
+                return np.asarray(part)
+            values[in_window] = part
+    return values
+
+
+def _meeting(
+    window: Window, index: Sequence[slice], shape: tuple[int, ...]
+) -> tuple[Window, Window] | None:
+    """What a window and a shard have in common, counted from the start of each."""
+    in_window, in_shard = [], []
+    for ours, theirs, length in zip(window, index, shape, strict=True):
+        first, last, _ = theirs.indices(length)
+        start, stop = max(ours.start, first), min(ours.stop, last)
+        if start >= stop:
+            return None
+        in_window.append(slice(start - ours.start, stop - ours.start))
+        in_shard.append(slice(start - first, stop - first))
+    return tuple(in_window), tuple(in_shard)
+
+
+def _starts(window: Window) -> list[int]:
+    return [part.start for part in window]
+
+
+def placed_like(array: Any, like: Any) -> Any:
+    """`array` as the same sort of array as `like`, and on its devices."""
+    if isinstance(like, ForeignArray):
+        return like.like(array)
+    if isinstance(like, jax.Ref):
+        return jax.new_ref(placed_like(array, like[...]))
+    if isinstance(like, np.ndarray):
+        return array
+    if isinstance(like, (np.generic, bool, int, float, complex)):
+        return type(like)(array)
+    return jax.block_until_ready(jax.device_put(array, _sharding(like)))
+
+
+def placed_by_layer(
+    array: LazyArray, like: Any, axis: int | None, advance: Callable[[int], object]
+) -> Any:
+    """The same, with a stack on `axis` written into its devices' memory one layer at a time."""
+    layers = array.layers(axis)
+    if len(layers) == 1 or not isinstance(like, (jax.Array, jax.ShapeDtypeStruct)):
+        placed = placed_like(array.take(), like)
+        advance(array.nbytes)
+        return placed
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+    empty = jnp.zeros(array.shape, dtype, device=_sharding(like))
+    sharding, is_committed = empty.sharding, empty.committed
+    places = [shard.index for shard in empty.addressable_shards]
+    shards = [shard.data for shard in empty.addressable_shards] if is_committed else [empty]
+    del empty
+    memory = np.empty(math.prod(shape_of(layers[0])) * array.dtype.itemsize + _ALIGNMENT, np.uint8)
+    memory = memory[-memory.ctypes.data % _ALIGNMENT :]
+    for window in layers:
+        layer = np.ndarray(shape_of(window), array.dtype, memory)
+        array.read_into(window, layer)
+        for k, place in enumerate(places):
+            if met := _meeting(window, place, array.shape):
+                with jax.set_mesh(None):
+                    shards[k] = _written(shards[k], layer[met[0]], _starts(met[1]))
+        jax.block_until_ready(shards)
+        advance(layer.nbytes)
+    if not is_committed:
+        return shards[0]
+    return jax.make_array_from_single_device_arrays(array.shape, sharding, shards, dtype=dtype)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _written(stack: jax.Array, layer: jax.Array, starts: list[int]) -> jax.Array:
+    return jax.lax.dynamic_update_slice(stack, layer, starts)
+
+
+def _sharding(like: Any) -> Any:
+    sharding = getattr(like, "sharding", None)
+    if isinstance(like, jax.Array) and not like.committed:
+        return None
+    if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, AbstractMesh):
+        # `eval_shape` names the axes of the mesh in force, without its devices.
+        return None if sharding.mesh.empty else sharding.spec
+    return sharding

@@ -1,0 +1,27 @@
+"""Paths with their numbers set apart, so that the ways to spell a number line up."""
+
+import functools
+
+from unifreeze.view.node import number
+from unifreeze.view.paths import Path
+
+Key = tuple[str | int, ...]
+"""`layer1.0` and `layer_1_0` are both `("layer", 1, 0)`."""
+
+
+@functools.lru_cache(maxsize=2**16)
+def key_of(path: Path) -> Key:
+    return tuple(token for segment in path for token in _tokens(segment))
+
+
+def unnumbered(key: Key) -> Key:
+    return tuple(token for token in key if isinstance(token, str))
+
+
+@functools.lru_cache(maxsize=2**16)
+def _tokens(segment: str) -> Key:
+    counts: list[int] = []
+    while found := number(segment):
+        segment = found[0]
+        counts.insert(0, found[1])
+    return (segment, *counts) if segment else tuple(counts)

@@ -1,0 +1,165 @@
+"""Putting what `save` wrote back onto its base."""
+
+import itertools
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import jax
+import numpy as np
+
+from unifreeze.backends.flat import Params
+from unifreeze.backends.protocol import ForeignArray
+from unifreeze.errors import MismatchError, SpecError, warn
+from unifreeze.planning.halves import Halves, are_halves
+from unifreeze.weights.deltas import Delta
+from unifreeze.weights.devices import placed_by_layer
+from unifreeze.weights.halves import joined_lazily, split_like
+from unifreeze.weights.model import Model
+from unifreeze.weights.options import Declared
+from unifreeze.weights.progress import progress
+from unifreeze.weights.rename import Renames
+from unifreeze.weights.report import listed
+from unifreeze.weights.select import Selectors, choose, choose_layouts
+from unifreeze.weights.windows import LazyArray
+
+Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+
+def restore(
+    path: Paths,
+    base: Params,
+    *,
+    rename: Renames | None = None,
+    layouts: Mapping[str, Declared] | None = None,
+    backend: str | None = None,
+    may_differ: Selectors | None = None,
+) -> Params:
+    """`base` with what `save` wrote put in.
+
+    Use it to get a fine-tuned model back, in the same framework or in another. The frozen weights
+    of `base` must be those that the file was saved with.
+
+    Examples:
+        >>> import jax.numpy as jnp, tempfile, unifreeze
+        >>> params = {"body": {"kernel": jnp.ones((4, 4))}, "head": {"kernel": jnp.ones((4, 2))}}
+        >>> tuned = params | {"head": {"kernel": jnp.full((4, 2), 7.0)}}
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     unifreeze.save(f"{folder}/tuned.safetensors", tuned, "train @head")
+        ...     restored = unifreeze.restore(f"{folder}/tuned.safetensors", params)
+        >>> print(restored["head"]["kernel"][0])
+        [7. 7.]
+
+    Args:
+        path: A file that `save` wrote, or a list of such files that train different parts.
+        base: The model that the fine-tuning started from, or its halves as `(trainable, frozen)`.
+        rename: As in `transfer`, with the file as the source.
+        layouts: As in `transfer`.
+        backend: The framework of plain dicts, in place of a guess.
+        may_differ: Selectors on the base, for frozen weights that need not be those that the file
+            was saved with. `"**"` accepts any base. The result has the base's.
+
+    Returns:
+        A new model of the base's type, or new halves. It has copies of the frozen weights, so a
+        step may donate it.
+    """
+    halves = Halves(*cast(tuple[Any, Any], base)) if are_halves(base) else None
+    model = Model(joined_lazily(halves) if halves else base, backend, "base")
+    changed = restored_arrays(path, model, rename, layouts, may_differ)
+    values = {
+        j: jax.device_put(value, may_alias=False)
+        for j, value in enumerate(model.values)
+        if j not in changed and isinstance(value, jax.Array)
+    }
+    with progress("restoring", sum(array.nbytes for array in changed.values())) as advance:
+        for j, array in changed.items():
+            if not isinstance(old := model.values[j], LazyArray):
+                array = placed_by_layer(array, old, model.parts[j].layer_axis, advance)
+            values[j] = array
+        result = model.rebuild(values)
+        return cast(Params, split_like(halves, result, advance)) if halves else result
+
+
+def restored_arrays(
+    paths: Paths,
+    base: Model,
+    rename: Renames | None,
+    layouts: Mapping[str, Declared] | None,
+    may_differ: Selectors | None,
+    is_backwards: bool = False,
+) -> dict[int, LazyArray]:
+    """The new values of each part of `base` that the files change, once all checks have passed.
+
+    If it `is_backwards`, the base is a checkpoint that `rename` loaded into the saved model.
+    """
+    files = [Path(paths)] if isinstance(paths, (str, os.PathLike)) else list(map(Path, paths))
+    if not files:
+        raise SpecError("restore needs a file that save wrote, and got an empty list")
+    declared = base.by_part(choose_layouts(base.outline, layouts, "the base"))
+    excused = base.by_part(choose(base.outline, may_differ, "may_differ", "the base"))
+    deltas = [Delta(file, base, rename, declared, is_backwards) for file in files]
+    changers = {j: [x for x in deltas if j in x.changes] for x in deltas for j in x.changes}
+    changers = {j: _compatible(j, found, base) for j, found in changers.items()}
+    _refuse_overlaps(changers, base)
+    for delta in deltas:
+        records = delta.pairing.records
+        total = sum(x.part.nbytes for x in records if any(x.digests))
+        with progress("checking the base", total) as advance:
+            differing = delta.pairing.differing(excused, advance)
+        if differing:
+            raise MismatchError(
+                f"{delta.file} was saved on another base: these frozen weights differ. Pass the "
+                "model that the fine-tuning started from. To take this base's values instead, name "
+                f"them in may_differ=, or say may_differ='**'.\n{listed(differing)}"
+            )
+    foreign = (j for j, value in enumerate(base.values) if isinstance(value, ForeignArray))
+    if blank := [str(base.parts[j]) for j in foreign if not (j in changers or base.has_value(j))]:
+        raise MismatchError(
+            f"{files[0]} does not hold these, and the base has only their shapes. Pass an "
+            f"initialised base:\n{listed(blank)}"
+        )
+    if rounded := [path for delta in deltas for path in delta.rounded()]:
+        warn(
+            "these were saved more precisely than the base holds them, and are rounded to its "
+            f"dtype. To keep them exact, cast only what is frozen:\n{listed(rounded)}"
+        )
+    changed = {}
+    for j, found in changers.items():
+        array = base.arrays.get(j)
+        for delta in found:
+            array = delta.applied(j, array)
+        changed[j] = array
+    return changed
+
+
+def _compatible(j: int, deltas: list[Delta], base: Model) -> list[Delta]:
+    """Every file holds all state. Of that, only what differs from the base's is a change."""
+    if len(deltas) == 1 or base.parts[j].purpose != "state":
+        return deltas
+    own = base.arrays.get(j)
+    by_value = {delta.applied(j, own).read().tobytes(): delta for delta in deltas}
+    if len(by_value) > 1 and base.has_value(j):
+        by_value.pop(own.read().tobytes(), None)
+    return list(by_value.values())
+
+
+def _refuse_overlaps(changers: Mapping[int, list[Delta]], base: Model) -> None:
+    overlaps: dict[tuple[Path, Path], list[str]] = {}
+    for j, deltas in changers.items():
+        part = base.parts[j]
+        for first, second in itertools.combinations(deltas, 2):
+            if part.purpose == "state" or _meet(first.mask(j), second.mask(j), part.layer_axis):
+                overlaps.setdefault((first.file, second.file), []).append(str(part))
+    if overlaps:
+        raise MismatchError(
+            "\n\n".join(
+                f"{first} and {second} both change these, so they cannot both be applied:\n"
+                f"{listed(paths)}"
+                for (first, second), paths in overlaps.items()
+            )
+        )
+
+
+def _meet(first: LazyArray, second: LazyArray, axis: int | None) -> bool:
+    return any(np.any(first.read(x) & second.read(x)) for x in first.layers(axis))

@@ -1,0 +1,130 @@
+"""Writing a checkpoint of only what trains."""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from unifreeze.errors import MismatchError, SpecError
+from unifreeze.planning.plan import SpecLike, bind
+from unifreeze.regions.region import Region
+from unifreeze.weights import manifest, writing
+from unifreeze.weights.deltas import Pairing
+from unifreeze.weights.files import read_checkpoint
+from unifreeze.weights.formats import READABLE
+from unifreeze.weights.halves import whole_model
+from unifreeze.weights.manifest import SavedArray
+from unifreeze.weights.model import Model
+from unifreeze.weights.progress import progress
+from unifreeze.weights.report import listed
+from unifreeze.weights.sliced import mask_of, taken
+from unifreeze.weights.tensor_file import Tensor
+from unifreeze.weights.windows import LazyArray, Window, chunks, whole
+
+
+def save(
+    path: str | os.PathLike[str],
+    params: Any,
+    spec: SpecLike,
+    *,
+    backend: str | None = None,
+    base: Any = None,
+) -> None:
+    """Write what `spec` trains, and the model's state, as safetensors.
+
+    Use it to keep many fine-tunings of one base in little space. The file also has the spec and a
+    fingerprint of everything else, which `restore` checks. If the write fails, a file that was at
+    `path` stays as it was.
+
+    Examples:
+        >>> import jax.numpy as jnp, tempfile, unifreeze
+        >>> params = {"body": {"kernel": jnp.ones((4, 4))}, "head": {"kernel": jnp.ones((4, 2))}}
+        >>> from safetensors.numpy import load_file
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     unifreeze.save(f"{folder}/tuned.safetensors", params, "train @head")
+        ...     list(load_file(f"{folder}/tuned.safetensors"))
+        ['head.kernel']
+
+    Args:
+        path: A local file. If it exists, it must be empty or one that `save` wrote.
+        params: The model in any framework, a train state, or the tuple `(trainable, frozen)`.
+        spec: What was trained.
+        backend: The framework of plain dicts, in place of a guess.
+        base: The model that the fine-tuning started from, in any form that `restore` takes, or the
+            path of its checkpoint. If a frozen weight has moved from it, nothing is written.
+    """
+    file = writing.destination(path)
+    model = Model(whole_model(params), backend, "model")
+    plan = bind(model.tree, spec, backend, shapes_only=True)[1]
+    records, values, arrays = [], [], {}
+    for i, (leaf, part) in enumerate(zip(model.leaves, model.parts, strict=True)):
+        if part.purpose == "transient":
+            continue
+        saved = Region.all(part.shape) if part.purpose == "state" else plan.trained[leaf]
+        # The spec may declare a stack that the shapes do not show.
+        stack = plan.outline.stacks.at(plan.view.node(leaf))
+        if stack and part.can_train:
+            part = part._replace(stack=stack.axis)
+        records.append(record := SavedArray(part, manifest.recordable(part), saved, ()))
+        values.append(array := model.arrays.get(i))
+        if saved is not None:
+            if array.dtype not in READABLE:
+                raise SpecError(f"'{part}' is {array.dtype}, which the file cannot hold; cast it")
+            arrays[record.name] = taken(saved, array)
+    if base is not None:
+        _require_unmoved(records, values, base)
+    with progress("saving", sum(array.nbytes for array in values)) as advance:
+        for i, (record, array) in enumerate(zip(records, values, strict=True)):
+            if not (record.saved and record.saved.whole):
+                digests = manifest.digests(record.part, record.form, record.saved, array)
+                records[i] = record._replace(digests=digests)
+            advance(array.nbytes)
+        metadata = manifest.metadata(str(plan.rules), records, arrays)
+        writing.write(file, [_tensor(name, array) for name, array in arrays.items()], metadata)
+
+
+def _tensor(name: str, array: LazyArray) -> Tensor:
+    def parts() -> Iterator[tuple[Window, np.ndarray]]:
+        return ((window, array.read(window)) for window in array.layers(0))
+
+    return Tensor(name, array.shape, array.dtype, parts)
+
+
+def _require_unmoved(records: Sequence[SavedArray], values: Sequence[LazyArray], base: Any) -> None:
+    tree = read_checkpoint(base) if isinstance(base, (str, os.PathLike)) else whole_model(base)
+    pairing = Pairing("the model", records, Model(tree, None, "base"), None, {})
+    pairing.require_fit(
+        "the model (the source) does not fit its base (the target), so nothing was saved. Pass the "
+        "model as it was when training began, with the same names and shapes."
+    )
+    moved = [
+        str(record.part)
+        for i, (record, array) in enumerate(zip(records, values, strict=True))
+        if not (record.saved and record.saved.whole)
+        and any(_has_moved(record, array, before) for before in pairing.in_base(i))
+    ]
+    if moved:
+        raise MismatchError(
+            "these frozen weights are not the base's, so nothing was saved: the file would lose "
+            "how they changed. Check the spec and the optimizer; weight decay or an average of the "
+            f"whole tree moves them. unifreeze.diff shows by how much.\n{listed(moved)}"
+        )
+
+
+def _has_moved(record: SavedArray, array: LazyArray, before: LazyArray) -> bool:
+    """A cast to bfloat16 is no move, since `restore` takes that for the same base."""
+    dtypes = {array.dtype, before.dtype}
+    common = min(dtypes, key=lambda dtype: dtype.itemsize)
+    if len(dtypes) > 1 and common.itemsize < 4 and jnp.issubdtype(common, jnp.floating):
+        common = jnp.dtype(jnp.bfloat16)
+    trained = mask_of(record.saved, array.shape)
+    for window in before.layers(record.part.layer_axis):
+        now, then, free = (x.read(window) for x in (array, before, trained))
+        axis = next((axis for axis, length in enumerate(now.shape) if length > 1), 0)
+        for chunk in chunks(whole(now.shape), axis, now.itemsize):
+            a, b = (x[(*chunk, ...)].astype(common, copy=False) for x in (now, then))
+            if not ((a == b) | ((a != a) & (b != b)) | free[(*chunk, ...)]).all():
+                return True
+    return False

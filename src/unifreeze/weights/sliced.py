@@ -1,0 +1,99 @@
+"""What trains of an array, taken out of it and put back in on the host, a window at a time."""
+
+import math
+from collections.abc import Iterator
+
+import jax.numpy as jnp
+import numpy as np
+
+from unifreeze.regions.grid import as_mask
+from unifreeze.regions.intervals import Box, clip, count_before, positions
+from unifreeze.regions.region import Region
+from unifreeze.weights.windows import LazyArray, Window, in_memory, narrowed, shape_of
+
+
+def taken(region: Region, array: LazyArray) -> LazyArray:
+    """The elements of `region`, joined as `Region.take` joins them."""
+    if region.whole:
+        return array
+
+    def rows(box: Box, start: int, stop: int) -> Iterator[np.ndarray]:
+        """These rows of one box, a run of them at a time."""
+        first, last = positions(box[0])[[start, stop - 1]].tolist()
+        around = tuple(slice(runs[0][0], runs[-1][1]) for runs in box)
+        for a, b in clip(box[0], first, last + 1):
+            window = narrowed(around, 0, first + a, first + b)
+            yield array.read(window)[_index(_clipped(box, window))]
+
+    def load(window: Window) -> np.ndarray:
+        start, stop = window[0].start, window[0].stop
+        if len(region.boxes) == 1:
+            return np.concatenate(list(rows(region.boxes[0], start, stop)))
+        found = []
+        for box, offset in _offsets(region):
+            count, row = _lengths(box)[0], math.prod(_lengths(box)[1:])
+            a, b = max(start - offset, 0), min(stop - offset, count * row)
+            if a < b:
+                flat = np.concatenate(list(rows(box, a // row, -(-b // row)))).ravel()
+                found.append(flat[a % row :][: b - a])
+        return np.concatenate(found)
+
+    return LazyArray(region.joined_shape, array.dtype, load, [0], is_fresh=True)
+
+
+def put(region: Region, joined: LazyArray, array: LazyArray | None, axis: int | None) -> LazyArray:
+    """`array`, or zeros, with `joined` in `region`, in the wider dtype. It has layers on `axis`."""
+    if region.whole:
+        return joined
+    dtype = jnp.dtype(jnp.promote_types(array.dtype, joined.dtype)) if array else joined.dtype
+
+    def load(window: Window) -> np.ndarray:
+        values = np.zeros(shape_of(window), dtype)
+        if array:
+            array.read_into(window, values)
+        for box, offset in _offsets(region):
+            if not all(inside := _clipped(box, window)):
+                continue
+            part = tuple(
+                slice(count_before(runs, x.start), count_before(runs, x.stop))
+                for runs, x in zip(box, window, strict=True)
+            )
+            if len(region.boxes) == 1:
+                values[_index(inside)] = joined.read(part)
+                continue
+            row = math.prod(inner := _lengths(box)[1:])
+            flat = joined.read((slice(offset + part[0].start * row, offset + part[0].stop * row),))
+            values[_index(inside)] = flat.reshape(-1, *inner)[:, *part[1:]]
+        return values
+
+    free = range(len(region.shape)) if array else [] if axis is None else [axis]
+    return LazyArray(region.shape, dtype, load, free, is_fresh=True)
+
+
+def mask_of(region: Region | None, shape: tuple[int, ...]) -> LazyArray:
+    """Booleans that are true in `region`. They take little memory."""
+    if region is None or region.whole:
+        return in_memory(np.broadcast_to(region is not None, shape))
+    return in_memory(as_mask(region))
+
+
+def _lengths(box: Box) -> tuple[int, ...]:
+    return tuple(sum(stop - start for start, stop in runs) for runs in box)
+
+
+def _offsets(region: Region) -> Iterator[tuple[Box, int]]:
+    """Each box, and where its elements start when the boxes are laid end to end."""
+    offset = 0
+    for box in region.boxes:
+        yield box, offset
+        offset += math.prod(_lengths(box))
+
+
+def _clipped(box: Box, window: Window) -> Box:
+    return tuple(clip(runs, x.start, x.stop) for runs, x in zip(box, window, strict=True))
+
+
+def _index(box: Box) -> Window | tuple[np.ndarray, ...]:
+    if all(len(runs) == 1 for runs in box):
+        return tuple(slice(*runs[0]) for runs in box)
+    return np.ix_(*map(positions, box))

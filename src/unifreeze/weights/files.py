@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from unifreeze.errors import CheckpointError
 from unifreeze.view.paths import split_keys
 from unifreeze.weights import formats
 from unifreeze.weights.file_array import Listing, reading
+from unifreeze.weights.formats.boxed import unboxed
 
 FORMAT_KEY = "unifreeze.format"
 SPEC_KEY = "unifreeze.spec"
@@ -25,14 +26,20 @@ _BY_SUFFIX = {
 }
 
 
-def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The arrays of a checkpoint as `FileArray` leaves. Anything else in it is left out."""
+def read_checkpoint(
+    path: str | os.PathLike[str], like: Iterable[tuple[str, ...]] = ()
+) -> dict[str, Any]:
+    """The arrays of a checkpoint as `FileArray` leaves. Anything else in it is left out.
+
+    `like` has the paths of the model that it is read for. They tell whether a last `value` is an
+    array's name or the field of a box, where the file cannot.
+    """
     path = Path(path)
     with reading(path, "it"):
         listing = _list_folder(path) if path.is_dir() else _reader(path)(path)
     if not listing:
         raise CheckpointError(f"{path} holds no arrays")
-    return _nest(_unboxed(listing))
+    return _nest(unboxed(_split(listing), like))
 
 
 def saved_spec(path: str | os.PathLike[str]) -> str | None:
@@ -130,8 +137,8 @@ def _without_an_index(files: list[Path]) -> list[Path]:
     return kept
 
 
-def _unboxed(listing: Listing) -> Listing:
-    """Split flat names, and drop the `value` under which a box or a variable writes its array."""
+def _split(listing: Listing) -> Listing:
+    """Split flat names into their segments."""
     split: Listing = {}
     for keys, array in listing.items():
         parts = split_keys(keys) if len(keys) == 1 else keys
@@ -139,11 +146,7 @@ def _unboxed(listing: Listing) -> Listing:
             raise CheckpointError(
                 f"{array.file}: '{other.name}' and '{array.name}' have the same path"
             )
-    sizes = Counter(keys[:depth] for keys in split for depth in range(1, len(keys) + 1))
-    return {
-        keys[:-1] if keys[-1] == "value" and sizes[keys[:-1]] == 1 else keys: array
-        for keys, array in split.items()
-    }
+    return split
 
 
 def _nest(listing: Listing) -> dict[str, Any]:

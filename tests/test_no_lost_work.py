@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import safetensors.numpy
 from safetensors.numpy import save_file
 
 import unifreeze
 from unifreeze import CheckpointError, Spec, SpecError, SpecWarning
+from unifreeze.weights.tensor_file import write_tensors
 
 posix = pytest.mark.skipif(os.name != "posix", reason="it needs modes, links and signals")
 
@@ -147,11 +147,11 @@ except OSError:
 
 def test_the_draft_of_a_running_save_is_left_alone(tmp_path, monkeypatch):
     def write_while_another_saves(*args):
-        save_file(*args)
+        write_tensors(*args)
         monkeypatch.undo()
         unifreeze.save(tmp_path / "second", model(), "train head")
 
-    monkeypatch.setattr(safetensors.numpy, "save_file", write_while_another_saves)
+    monkeypatch.setattr("unifreeze.weights.writing.write_tensors", write_while_another_saves)
     unifreeze.save(tmp_path / "first", model(), "train head")
     assert sorted(os.listdir(tmp_path)) == ["first", "second"]
 

@@ -151,22 +151,25 @@ def test_an_interrupt_is_quiet_and_a_bug_is_not(run, monkeypatch, error, code):
 @pytest.mark.parametrize(
     ("argv", "code", "extra"),
     [
-        (["show", A], 4, "files"),
-        (["check", A, "train head"], 4, "files"),
-        (["port", "train head", A, A], 4, "files"),
+        (["show", "orbax"], 4, "files"),
+        (["check", "orbax", "train head"], 4, "files"),
+        (["port", "train head", A, "orbax"], 4, "files"),
         (["import", "octo", "config.yaml", A], 2, "cli"),
     ],
 )
 def test_a_missing_extra_is_named_in_one_line(run, monkeypatch, argv, code, extra):
     Path("config.yaml").write_text("frozen_keys: []")
     np.savez("b.npz", gain=np.ones(2))
-    for module in ("safetensors", "ruamel.yaml", "tqdm"):
+    Path("orbax").mkdir()
+    Path("orbax/_METADATA").write_text("{}")
+    for module in ("safetensors", "tensorstore", "ruamel.yaml", "tqdm"):
         monkeypatch.setitem(sys.modules, module, None)
     ran = run(*argv)
     [line] = ran.err.splitlines()
     assert ran.code == code
     assert line.endswith(f"Install unifreeze's '{extra}' extra.")
     assert run("check", "b.npz", "train gain").code == 0
+    assert run("check", A, "train head").code == 0
 
 
 def test_as_a_module_on_an_ascii_terminal():

@@ -31,7 +31,6 @@ from unifreeze.cli.main import main
 from unifreeze.errors import CheckpointError
 from unifreeze.weights.files import read_checkpoint
 from unifreeze.weights.formats import SAFETENSORS_DTYPES
-from unifreeze.weights.model import Model
 
 TREE = {
     "embed": {"embedding": np.arange(6).reshape(3, 2).astype(jnp.bfloat16)},
@@ -559,5 +558,4 @@ def test_an_array_named_value_is_told_from_a_box(kind, case, tmp_path):
 def test_the_model_tells_what_the_file_cannot(case, tmp_path):
     tree = (TOLD_BY_THE_FILE | TOLD_BY_THE_MODEL)[case]
     write_leaves("msgpack", tree, path := tmp_path / "model")
-    like = [name for part in Model(tree, None, "target").parts for name in part.names]
-    assert_fills(read_checkpoint(path, like), tree)
+    assert_fills(path, tree)

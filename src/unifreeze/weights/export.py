@@ -1,7 +1,7 @@
 """Writing a model's weights in the form of another checkpoint: a transfer, run backwards."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -95,7 +95,9 @@ def export(
     file = Path(like) if isinstance(like, (str, os.PathLike)) else None
     destination = folders.prepare(path, file)
     ours = Model(whole_model(params), backend, "model")
-    theirs = _opened(file, source_backend) if file else Model(like, source_backend, "like")
+    theirs = (
+        _opened(file, source_backend, ours.names) if file else Model(like, source_backend, "like")
+    )
     parts, outline = theirs.parts, theirs.outline
     kept = theirs.by_part(choose(outline, keep, "keep", "like"))
     functions = theirs.by_part(choose_functions(outline, convert, "like"))
@@ -174,8 +176,8 @@ def _write(destination: folders.Destination, like: Model, arrays: Mapping[int, L
         destination.write([_tensor(like, j, array, advance) for j, array in arrays.items()])
 
 
-def _opened(file: Path, backend: str | None) -> Model:
-    tree = read_checkpoint(file)
+def _opened(file: Path, backend: str | None, names: Iterable[tuple[str, ...]] = ()) -> Model:
+    tree = read_checkpoint(file, names)
     model = Model(tree, backend, "like")
     weights = set(map(id, model.values))
     if others := [array.name for array in jax.tree.leaves(tree) if id(array) not in weights]:

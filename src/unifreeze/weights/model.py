@@ -3,7 +3,7 @@
 import functools
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -131,6 +131,11 @@ class Model:
         self.parts = [_part(self.outline, i, layouts[i]) for i in self.leaves]
         self.values = [flat.values[i] for i in self.leaves]
         self.arrays = Arrays(self.parts, functools.cache(_reader(self.parts, self.values, what)))
+
+    @property
+    def names(self) -> Iterator[Path]:
+        """Every spelling of every array."""
+        return (name for part in self.parts for name in part.names)
 
     def by_part(self, by_leaf: Mapping[int, Value]) -> dict[int, Value]:
         return {i: by_leaf[leaf] for i, leaf in enumerate(self.leaves) if leaf in by_leaf}

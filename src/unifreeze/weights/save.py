@@ -93,7 +93,10 @@ def _tensor(name: str, array: LazyArray) -> Tensor:
 
 
 def _require_unmoved(records: Sequence[SavedArray], values: Sequence[LazyArray], base: Any) -> None:
-    tree = read_checkpoint(base) if isinstance(base, (str, os.PathLike)) else whole_model(base)
+    if isinstance(base, (str, os.PathLike)):
+        tree = read_checkpoint(base, [name for record in records for name in record.part.names])
+    else:
+        tree = whole_model(base)
     pairing = Pairing("the model", records, Model(tree, None, "base"), None, {})
     pairing.require_fit(
         "the model (the source) does not fit its base (the target), so nothing was saved. Pass the "

@@ -18,7 +18,8 @@ _CODES = {dtype: code for code, dtype in SAFETENSORS_DTYPES.items()}
 # The library's order. Wide dtypes come first, so that every tensor is aligned.
 _ORDER = (
     *("U64", "I64", "F64", "C64", "F32", "U32", "I32"),
-    *("BF16", "F16", "U16", "I16", "F8_E4M3", "F8_E5M2", "I8", "U8", "BOOL"),
+    *("BF16", "F16", "U16", "I16"),
+    *("F8_E5M2FNUZ", "F8_E4M3FNUZ", "F8_E8M0", "F8_E4M3", "F8_E5M2", "I8", "U8", "BOOL"),
 )
 _METADATA = "__metadata__"
 _LONGEST_HEADER = 100_000_000

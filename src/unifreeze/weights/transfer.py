@@ -89,11 +89,12 @@ def transfer(
         `(model, report)`. The model is new, has the target's type, dtypes and sharding, and shares
         no memory with the source.
     """
+    theirs = Model(target, backend, "target")
     if isinstance(source, (str, os.PathLike)):
         if saved_spec(source) is not None:
             raise SpecError(f"{source} holds only what was trained: use restore(path, base)")
-        source = read_checkpoint(source)
-    ours, theirs = Model(source, source_backend, "source"), Model(target, backend, "target")
+        source = read_checkpoint(source, theirs.names)
+    ours = Model(source, source_backend, "source")
     parts, outline = theirs.parts, theirs.outline
     kept = theirs.by_part(choose(outline, reset, "reset"))
     sizes = {"grow": grow, "shrink": shrink, "resize": resize}

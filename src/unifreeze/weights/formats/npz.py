@@ -16,7 +16,7 @@ from numpy.lib import format as npy
 from unifreeze.errors import CheckpointError
 from unifreeze.weights.file_array import Box, FileArray, Listing, reading
 from unifreeze.weights.formats.listed_file import ListedFile
-from unifreeze.weights.formats.raw_array import RawArray, bytes_of, empty
+from unifreeze.weights.formats.raw_array import RawArray, bytes_of
 
 _LOCAL_HEADER = struct.Struct("<26xHH")
 """What precedes a member of a zip archive. It ends with the lengths of two more fields."""
@@ -115,7 +115,7 @@ def _read_compressed(
     archive: zipfile.ZipFile, member: zipfile.ZipInfo, header: _Header
 ) -> np.ndarray:
     """The archive checks the CRC when the last byte is read."""
-    array = empty(header.shape[::-1] if header.fortran else header.shape, header.dtype)
+    array = np.empty(header.shape[::-1] if header.fortran else header.shape, header.dtype)
     memory = bytes_of(array)
     with archive.open(member) as content:
         content.read(len(header.text))

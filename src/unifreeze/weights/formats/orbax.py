@@ -15,7 +15,6 @@ import numpy as np
 from unifreeze.errors import import_extra
 from unifreeze.weights.file_array import FileArray, Listing, reading
 from unifreeze.weights.formats.listed_file import ListedFile
-from unifreeze.weights.formats.raw_array import empty
 
 _ARRAY_TYPES = ("jax.Array", "np.ndarray", "scalar")
 _MANIFEST = "manifest.ocdbt"
@@ -81,7 +80,7 @@ def _files_under(folder: Path) -> list[ListedFile]:
 
 def _read(tensorstore: Any, store: Any, files: Sequence[ListedFile]) -> np.ndarray:
     try:
-        array = empty(store.shape, np.dtype(store.dtype.name))
+        array = np.empty(store.shape, np.dtype(store.dtype.name))
         tensorstore.array(array, copy=False, write=True).write(store).result()
         return array
     finally:

@@ -11,7 +11,6 @@ from unifreeze.weights.formats.listed_file import ListedFile
 
 _PAGE = 2**12
 _SCRATCH = 2**18
-_ALIGNMENT = 64
 _Pieces = Iterator[tuple[int, memoryview]]
 
 
@@ -27,7 +26,7 @@ class RawArray(NamedTuple):
 
     def read(self) -> np.ndarray:
         """The whole array."""
-        array = empty(self.shape[::-1] if self.fortran else self.shape, self.dtype)
+        array = np.empty(self.shape[::-1] if self.fortran else self.shape, self.dtype)
         self.file.read_into(self._run(0, bytes_of(array)))
         return array.T if self.fortran else array
 
@@ -36,7 +35,7 @@ class RawArray(NamedTuple):
         shape, box = (self.shape[::-1], box[::-1]) if self.fortran else (self.shape, box)
         strides = [math.prod(shape[i + 1 :]) * self.dtype.itemsize for i in range(len(shape))]
         start = sum(part.start * stride for part, stride in zip(box, strides, strict=True))
-        array = empty(tuple(part.stop - part.start for part in box), self.dtype)
+        array = np.empty(tuple(part.stop - part.start for part in box), self.dtype)
         if array.size:
             self.file.read_into(self._scattered(start, strides, array))
         return array.T if self.fortran else array
@@ -73,14 +72,6 @@ class RawArray(NamedTuple):
                 if not (out := out[length - start :]):
                     return
             start = max(start - length, 0)
-
-
-def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """A new array. A large one is aligned so that JAX on the CPU can take it without a copy."""
-    if (size := math.prod(shape) * dtype.itemsize) < _SCRATCH:
-        return np.empty(shape, dtype)
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
 
 
 def bytes_of(array: np.ndarray) -> memoryview:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import jax.numpy as jnp
 import numpy as np
 
-from unifreeze.errors import CheckpointError, import_extra
+from unifreeze.errors import CheckpointError
 from unifreeze.weights.file_array import FileArray, Listing, reading
 from unifreeze.weights.formats.listed_file import ListedFile
 from unifreeze.weights.formats.raw_array import RawArray
@@ -48,7 +48,6 @@ def open_safetensors(file: Path) -> tuple[dict[str, FileArray], dict[str, str]]:
     The safetensors library does not read them, since it maps the file, and every page that is read
     then counts as the process's memory.
     """
-    import_extra("safetensors", "files", file)
     with reading(file, "it as safetensors"):
         listed = ListedFile(file)
         stream = listed.stream()

@@ -13,7 +13,7 @@ from unifreeze.weights.offers import Offer, offers
 from unifreeze.weights.options import Declared
 from unifreeze.weights.outputs import with_outputs
 from unifreeze.weights.pieces import Pair, Piece, overlapping
-from unifreeze.weights.rename import Renames, of_brackets, segments
+from unifreeze.weights.rename import Renames, of_brackets
 from unifreeze.weights.unstack import Named, unstack, without_numbers
 
 
@@ -95,7 +95,7 @@ def _claims(
     if len(filled) == len(target):
         return found
     spare = {
-        i: Named(x.piece, list(map(key_of, x.names)), x.entry and key_of(segments(x.entry.target)))
+        i: Named(x.piece, list(map(key_of, x.names)), x.entry and x.entry.target_key)
         for i, x in enumerate(offered)
         if i not in used
     }
@@ -122,6 +122,10 @@ def _brackets(offer: Offer) -> str | None:
     return offer.entry.brackets[1] if offer.entry else None
 
 
+def _numbers_written(offer: Offer) -> int:
+    return sum(isinstance(token, int) for token in offer.entry.target_key) if offer.entry else 0
+
+
 def _best(
     claims: Sequence[_Claim],
     offered: Sequence[Offer],
@@ -129,7 +133,9 @@ def _best(
     part: ModelArray,
     may_share: bool,
 ) -> list[_Claim]:
-    """An entry displaces a match by name, and entries with other brackets do not compete."""
+    """An entry displaces a match by name, and one that writes out a layer's number displaces one
+    that carries it over. Entries for other outputs do not compete.
+    """
     if (best := min(claims)).is_by_name:
         return [best]
     by_outputs: dict[str | None, dict[int, _Claim]] = defaultdict(dict)
@@ -137,7 +143,9 @@ def _best(
         if not claim.is_by_name:
             by_outputs[_brackets(offered[claim.offer])].setdefault(claim.offer, claim)
     chosen = []
-    for first, *others in (found.values() for found in by_outputs.values()):
+    for found in by_outputs.values():
+        most = max(_numbers_written(offered[i]) for i in found)
+        first, *others = (x for i, x in found.items() if _numbers_written(offered[i]) == most)
         # A statistic's counter also answers to the name of the statistic.
         rivals = [
             other

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
@@ -145,13 +145,28 @@ class _Asked(NamedTuple):
 def _asked(
     pair: Pair, source: Sequence[ModelArray], target: Sequence[ModelArray], word: Declared | None
 ) -> _Asked:
-    sides, orders = [as_stored(pair.source, source), as_stored(pair.target, target)], [None, None]
-    if word is None and (pair.source.outputs or pair.target.outputs):
-        is_matrix = any(side.layout.category == "matrix" for side in sides)
-        found = map(as_ordinary_matrix, pair, (source, target)) if is_matrix else (None, None)
-        pairs = [x or (side, None) for x, side in zip(found, sides, strict=True)]
-        sides, orders = zip(*pairs, strict=True)
-    return _Asked(sides[0], sides[1], word, tuple(orders))
+    sides = as_stored(pair.source, source), as_stored(pair.target, target)
+    found: Iterable[tuple[Stored, tuple[int, ...]] | None] = (None, None)
+    if pair.source.outputs or pair.target.outputs:
+        if word is None and any(side.layout.category == "matrix" for side in sides):
+            found = map(as_ordinary_matrix, pair, (source, target))
+    elif word != "same":
+        axes = list(map(_boxed_layer_axis, pair, (source, target)))
+        if None not in axes and axes[0] != axes[1]:
+            found = (_with_layers_first(x, axis or 0) for x, axis in zip(sides, axes, strict=True))
+    (ours, first), (theirs, second) = (x or (y, None) for x, y in zip(found, sides, strict=True))
+    return _Asked(ours, theirs, word, (first, second))
+
+
+def _boxed_layer_axis(piece: Piece, parts: Sequence[ModelArray]) -> int | None:
+    stacks = () if piece.layers else parts[piece.part].stacks
+    return stacks[0].axis if stacks and stacks[0].is_boxed else None
+
+
+def _with_layers_first(array: Stored, axis: int) -> tuple[Stored, tuple[int, ...]]:
+    order = (axis, *(k for k in range(len(array.shape)) if k != axis))
+    layout = array.layout._replace(stack=0, spare=(0,), bias=None)
+    return Stored(layout, tuple(array.shape[k] for k in order)), order
 
 
 def _fitting(decider: Decider, pair: Pair, asked: _Asked, allowed: Allowed) -> Conversion | None:

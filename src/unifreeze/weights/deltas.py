@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from unifreeze.errors import MismatchError, warn
+from unifreeze.regions.grid import overlap
 from unifreeze.regions.intervals import Layer
 from unifreeze.regions.region import Region
 from unifreeze.view.paths import dotted
@@ -138,7 +139,7 @@ class Delta:
             "The base needs the same layers and statistics; rename= lines up other names.",
             may_have_more=is_backwards,
         )
-        changed = {x.target.part for x in pairing.conversions if self._region(x) is not None}
+        changed = {x.target.part for x in pairing.conversions if self._is_saved(x)}
         self.changes = by_target([x for x in pairing.conversions if x.target.part in changed])
         self._values: dict[int, LazyArray] = {}
         self._masks = Arrays(
@@ -176,6 +177,12 @@ class Delta:
     def _gaps(self, j: int) -> list[Piece]:
         pieces = [x.target._replace(part=0) for x in self.changes[j]]
         return unpaired([self.pairing.base.parts[j]], pieces)
+
+    def _is_saved(self, conversion: Conversion) -> bool:
+        """Whether any of what it moves is in the file."""
+        if (region := self._region(conversion)) is None or region.whole:
+            return region is not None
+        return overlap(conversion.source.region(self.pairing.parts), region) is not None
 
     def _region(self, conversion: Conversion) -> Region | None:
         return self.pairing.records[conversion.source.part].saved

@@ -35,6 +35,8 @@ class InStack(NamedTuple):
     axis: int
     counts: str | None
     """Whether that axis counts layers or experts, if anything says so."""
+    is_boxed: bool
+    """Whether boxes name that axis, so that it is no guess."""
     other_depths: tuple[int, ...]
     """Those of the modules around and in the stack's own that hold the very same arrays."""
 
@@ -175,16 +177,14 @@ def _reader(
 def stacks_of(outline: Outline, address: Path, shape: tuple[int, ...]) -> tuple[InStack, ...]:
     """The stacks of the array at `address`, or of state that would be there."""
     nodes = (outline.view.find(address[:depth]) for depth in range(len(address), -1, -1))
-    node = next((node for node in nodes if node and node.arrays), None)
-    found = []
-    for stack in outline.stacks.of(node).stacks if node else ():
+    node = next((node for node in nodes if node and node.arrays), outline.view.root)
+    above, found = node.lineage(), []
+    for stack in outline.stacks.of(node).stacks:
         axes = (a for a in (stack.axis, 0) if -len(shape) <= a < len(shape))
         if (axis := next((a for a in axes if shape[a] == stack.length), None)) is not None:
-            above = node.lineage() if node else ()
-            alike = (len(x.path) for x in above if x.arrays == stack.node.arrays and x.path)
-            found.append(
-                InStack(len(stack.holder.path), axis % len(shape), stack.counts, (*alike,))
-            )
+            alike = tuple(len(x.path) for x in above[1:] if x.arrays == stack.node.arrays)
+            depth, is_boxed = len(stack.holder.path), stack.evidence == "boxes"
+            found.append(InStack(depth, axis % len(shape), stack.counts, is_boxed, alike))
     return tuple(found)
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from unifreeze.errors import SpecError
 from unifreeze.regions.intervals import Layer
 from unifreeze.view.paths import Path, common_prefix, dotted
-from unifreeze.weights.keys import key_of, unnumbered
+from unifreeze.weights.keys import Key, key_of, unnumbered
 from unifreeze.weights.model import ModelArray
 from unifreeze.weights.pieces import Piece
 from unifreeze.weights.rename import Renames, applied, checked, matching, segments
@@ -36,6 +36,10 @@ class Entry(NamedTuple):
     def picks_a_layer(self) -> bool:
         """Whether its source path has a number of its own."""
         return any(isinstance(token, int) for token in key_of(segments(self.source)))
+
+    @property
+    def target_key(self) -> Key:
+        return key_of(segments(self.target))
 
 
 class Offer(NamedTuple):

@@ -165,6 +165,8 @@ class _Stack:
             return known, False
         steps = {pair for written in self.written for pair in itertools.pairwise(written)}
         is_literal = any((*root[-1:], number) in steps for number in numbers)
+        if is_literal and known is None:
+            known = self.free[0]  # As for a number in an entry's source path.
         if fits and numbers[-1] - (0 if is_literal else numbers[0]) < len(numbers):
             return self._one_of(fits, known), True
         if not self.written:

@@ -40,6 +40,7 @@ nav:
       - watching.md
   - Weights and settings:
       - weights.md
+      - converting.md
       - porting.md
       - dialects.md
       - cli.md

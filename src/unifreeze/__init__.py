@@ -23,6 +23,7 @@ from unifreeze.old_pickles import register_old_names
 from unifreeze.planning.masks import labels, mask, paths
 from unifreeze.planning.plan import Plan, SpecLike, plan
 from unifreeze.planning.summary import Summary, summary
+from unifreeze.porting.infer_rename import infer_rename
 from unifreeze.porting.port import port
 from unifreeze.train.carry import CarryReport, carry_state
 from unifreeze.train.norms import hold_norms
@@ -75,6 +76,7 @@ __all__ = [
     "from_torch",
     "grad",
     "hold_norms",
+    "infer_rename",
     "labels",
     "mask",
     "norms",

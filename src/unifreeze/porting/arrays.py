@@ -25,6 +25,10 @@ class LayerArray:
     spellings: tuple[Path, ...]
     path: Path
     """Without the leading segments that all share, and numbered as if stacks were lists."""
+    first_path: Path
+    """What `path` was before anything renamed it."""
+    leaf_path: Path
+    """The same without the number of a stack's layer."""
     window: Region
     """Its place in the leaf."""
     layer: Layer | None
@@ -38,6 +42,8 @@ class LayerArray:
     in_head: bool
     renames: frozenset[str] = frozenset()
     """The entries of `rename` that speak of it."""
+    outputs: str = ""
+    """The brackets that take it out of a fused layer."""
     share: Fraction = Fraction(1)
     """Less than 1 if it is that much of `window`, and nothing says which part."""
 
@@ -103,6 +109,8 @@ def arrays(outline: Outline) -> list[LayerArray]:
                 text=text,
                 spellings=tuple(dict.fromkeys(n[d:] for d in range(skip, -1, -1) for n in names)),
                 path=names[0][skip:],
+                first_path=names[0][skip:],
+                leaf_path=node.path[skip:],
                 window=Region.of_layer(leaf.shape, layer),
                 layer=layer,
                 layout=layout,

@@ -118,7 +118,7 @@ def by_outputs(arrays: Sequence[LayerArray]) -> list[Hashable]:
 
 def by_order(arrays: Sequence[LayerArray]) -> list[Hashable]:
     """The rank of each, if they differ only in their numbers or are the two norms of a block."""
-    if len(set(by_name(arrays))) == 1 and not _is_interleaved(arrays):
+    if len(set(by_name(arrays))) == 1 and not is_interleaved(arrays):
         keys = [tuple(t for t in tokens(array.path) if isinstance(t, int)) for array in arrays]
     elif [(a.kind, a.block is not None) for a in arrays] == [("norm", True)] * 2:
         keys = [(a.block, sum(_LATENESS.get(word, 0) for word in words(a.path))) for a in arrays]
@@ -128,7 +128,7 @@ def by_order(arrays: Sequence[LayerArray]) -> list[Hashable]:
     return [ranks[key] for key in keys]
 
 
-def _is_interleaved(arrays: Sequence[LayerArray]) -> bool:
+def is_interleaved(arrays: Sequence[LayerArray]) -> bool:
     """Two stacks side by side may run one after the other, or take turns layer by layer."""
     stacked = [(a.leaf, a.layer.position) for a in arrays if a.layer]
     return bool(stacked) and all(len(set(column)) > 1 for column in zip(*stacked, strict=True))

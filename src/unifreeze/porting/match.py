@@ -4,16 +4,24 @@ Arrays of one size start in one pool. Clues divide a pool until the spec treats 
 arrays alike. A clue counts only if it divides both sides in the same way.
 """
 
-import functools
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Mapping
 
 from unifreeze.errors import MismatchError
 from unifreeze.porting import heuristics
-from unifreeze.porting.arrays import LayerArray, tokens
-from unifreeze.text import first_few
-from unifreeze.weights.moves import with_merged_heads
+from unifreeze.porting.arrays import LayerArray
+from unifreeze.porting.pools import (
+    Clue,
+    Pool,
+    by_size,
+    divide,
+    in_order,
+    listed,
+    numbers_disagree,
+    on_each_side,
+    same_runs,
+    same_shapes,
+    unnumbered_clues,
+)
 
 # A pooler that only one model has is a variant; much more than that is another architecture.
 _SPARE_SHARE = 0.1
@@ -27,127 +35,35 @@ FUSED_ADVICE = (
 )
 
 
-class Pool(NamedTuple):
-    source: list[LayerArray]
-    target: list[LayerArray]
-
-    @property
-    def is_even(self) -> bool:
-        return len(self.source) == len(self.target)
-
-
-_Clue = Callable[[Pool], list[list[Hashable]]]
-
-
 def pair(
     source: list[LayerArray], target: list[LayerArray], treatment: Mapping[LayerArray, Hashable]
 ) -> tuple[list[Pool], Pool]:
     """Pools whose source arrays all have one treatment, and the arrays without a counterpart."""
     everything = Pool(source, target)
-    pending = _by_size(everything)
+    pending = by_size(everything)
     usable = _usable_clues(everything, pending)
     settled, doubtful, uneven = [], [], []
     while pending:
         pool = pending.pop()
         if pool.is_even and len({treatment[array] for array in pool.source}) == 1:
-            (settled if _same_shapes(pool) else uneven).append(pool)
-        elif pool.source and pool.target and (parts := _divide(pool, usable)):
+            (settled if same_shapes(pool) else uneven).append(pool)
+        elif pool.source and pool.target and (parts := divide(pool, usable)):
             pending += parts
         else:
-            (doubtful if pool.is_even and _same_shapes(pool) else uneven).append(pool)
+            (doubtful if pool.is_even and same_shapes(pool) else uneven).append(pool)
     spare = _spare(uneven[::-1], everything)
     if doubtful:
         raise _in_doubt(doubtful[::-1])
     return settled, spare
 
 
-def listed(arrays: Sequence[LayerArray]) -> str:
-    return first_few(list(dict.fromkeys(map(str, arrays))), 4)
-
-
-def _by_size(everything: Pool) -> list[Pool]:
-    """The first pools. If the two models have just the same paths, each path is one."""
-    paths = [[tokens(array.path) for array in side] for side in everything]
-    has_stack = any(array.layer for side in everything for array in side)
-    by_path = Counter(paths[0]) == Counter(paths[1]) and (_same_runs(everything) or not has_stack)
-    keys = [
-        [
-            (array.renames, array.size, array.layer_sizes, array.is_bias, by_path and path)
-            for array, path in zip(side, names, strict=True)
-        ]
-        for side, names in zip(everything, paths, strict=True)
-    ]
-    return list(_grouped(everything, keys).values())
-
-
-def _same_runs(everything: Pool) -> bool:
-    ours, theirs = ({array.block for array in side} - {None} for side in everything)
-    return ours == theirs
-
-
-def _usable_clues(everything: Pool, pools: list[Pool]) -> list[_Clue]:
+def _usable_clues(everything: Pool, pools: list[Pool]) -> list[Clue]:
     """In the order of trust."""
-    shapes = (heuristics.by_role, heuristics.by_lengths, heuristics.by_outputs, heuristics.by_kind)
-    by_words = functools.partial(_shared_words, heuristics.used_alike(*everything))
-    unnumbered = [_on_each_side(heuristics.by_name), by_words, *map(_on_each_side, shapes)]
-    if not _same_runs(everything):
-        return [*unnumbered, _in_order]
-    for pool in (pool for pool in pools if not any(array.renames for array in pool.source)):
-        ours, theirs = (sorted(filter(None, (array.block for array in side))) for side in pool)
-        if len(ours) == len(theirs) and ours != theirs:
-            # The shapes show that the two models number their layers in different orders.
-            return unnumbered
-    return [_on_each_side(heuristics.by_block), *unnumbered, _in_order]
-
-
-def _divide(pool: Pool, usable: list[_Clue]) -> list[Pool]:
-    for clue in usable:
-        parts = _grouped(pool, clue(pool))
-        if len(parts) > 1 and all(part.is_even for key, part in parts.items() if key is not None):
-            return list(parts.values())
-    return []
-
-
-def _on_each_side(clue: Callable[[Sequence[LayerArray]], list[Hashable]]) -> _Clue:
-    return lambda pool: [clue(side) for side in pool]
-
-
-def _in_order(pool: Pool) -> list[list[Hashable]]:
-    """Counting says nothing where one side has more."""
-    return [heuristics.by_order(side) if pool.is_even else [None] * len(side) for side in pool]
-
-
-def _shared_words(alike: frozenset[str], pool: Pool) -> list[list[Hashable]]:
-    """Of each path, the words that both sides use equally often."""
-    said = [[heuristics.meanings(array, alike) for array in side] for side in pool]
-    ours, theirs = (Counter(word for found in side for word in found) for side in said)
-    shared = {word for word, count in ours.items() if theirs[word] == count}
-    return [[found & shared or None for found in side] for side in said]
-
-
-def _grouped(pool: Pool, keys: Sequence[Sequence[Hashable]]) -> dict[Hashable, Pool]:
-    parts: dict[Hashable, Pool] = defaultdict(lambda: Pool([], []))
-    for side in (0, 1):
-        for array, key in zip(pool[side], keys[side], strict=True):
-            parts[key][side].append(array)
-    return parts
-
-
-def _same_shapes(pool: Pool) -> bool:
-    """Whether each shape has one on the other side that is the same but for its layout."""
-    if any(array.share != 1 for side in pool for array in side):
-        return True
-    ours, theirs = ({tuple(n for n in a.shape if n > 1) for a in side} for side in pool)
-    return all(
-        any(_is_relayout(shape, other) or _is_relayout(other, shape) for other in others)
-        for shapes, others in ((ours, theirs), (theirs, ours))
-        for shape in shapes
-    )
-
-
-def _is_relayout(fine: tuple[int, ...], coarse: tuple[int, ...]) -> bool:
-    joined = with_merged_heads(fine) if len(fine) <= 3 else []
-    return sorted(coarse) in map(sorted, (fine, *joined))
+    unnumbered = unnumbered_clues(everything)
+    if numbers_disagree(everything, pools):
+        return unnumbered
+    by_block = [on_each_side(heuristics.by_block)] if same_runs(everything) else []
+    return [*by_block, *unnumbered, in_order]
 
 
 def _spare(uneven: list[Pool], everything: Pool) -> Pool:
@@ -161,14 +77,18 @@ def _spare(uneven: list[Pool], everything: Pool) -> Pool:
     )
     if minor and not all(real):
         return spare
+    raise another_architecture(Pool(*real), everything)
+
+
+def another_architecture(unmatched: Pool, everything: Pool) -> MismatchError:
     sizes = [sum(array.size for array in side) for side in everything]
     lines = [
         f"  unmatched in the {name}: {listed(extra)}"
-        for name, extra in zip(("source", "target"), real, strict=True)
+        for name, extra in zip(("source", "target"), unmatched, strict=True)
         if extra
     ]
-    advice = "Check 'rename'." if any(a.renames for side in real for a in side) else _ADVICE
-    raise MismatchError(
+    advice = "Check 'rename'." if any(a.renames for side in unmatched for a in side) else _ADVICE
+    return MismatchError(
         f"the two models are not the same architecture ({sizes[0]:,} and {sizes[1]:,} "
         "parameters):\n" + "\n".join([*lines, advice])
     )

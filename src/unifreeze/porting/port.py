@@ -14,8 +14,10 @@ from unifreeze.planning.declared import declared_outline
 from unifreeze.planning.pieces import Piece, Pieces, treatment
 from unifreeze.planning.plan import SpecLike, bind
 from unifreeze.porting.arrays import LayerArray, arrays
+from unifreeze.porting.copies import Copies, with_copies
 from unifreeze.porting.heuristics import is_buffer
-from unifreeze.porting.match import FUSED_ADVICE, Pool, listed, pair
+from unifreeze.porting.match import FUSED_ADVICE, pair
+from unifreeze.porting.pools import Pool, listed
 from unifreeze.porting.renames import in_common_terms
 from unifreeze.porting.slices import moved, within
 from unifreeze.regions.intervals import Box
@@ -82,8 +84,8 @@ def port(
         spec: The spec for `source`.
         source: The model that it was written for.
         target: The same architecture in any framework, with its blocks listed or stacked.
-        rename: Source paths to target paths, as in `transfer`. Here brackets can also take some
-            outputs of a fused layer: `{"**.query": "**.qkv[:768]"}`.
+        rename: Source paths to target paths, as in `transfer`. Brackets take some outputs of
+            a fused layer: `{"**.query": "**.qkv[:768]"}`.
         layouts: As in `transfer`. It matters only for arrays that the spec takes a slice of.
         backend: The framework of the target's plain dicts, in place of a guess.
         source_backend: The same for the source.
@@ -96,9 +98,10 @@ def port(
     offered = arrays(plan.outline)
     readings = map(arrays, _outlines(view, plan.rules))
     wanted = min(readings, key=lambda found: abs(len(found) - len(offered)))
-    offered, wanted = in_common_terms(offered, wanted, rename)
-    bridge = _Bridge(plan.view, view, offered, wanted, choose_layouts(Outline(view), layouts))
+    both, aside, copies = with_copies(*in_common_terms(offered, wanted, rename))
+    bridge = _Bridge(plan.view, view, both, aside, copies, choose_layouts(Outline(view), layouts))
     carried = bridge.carry(plan.pieces)
+    copies.warn_of_training(carried.pieces)
     if (own := carried.under(plan.rules)) is not None:
         carried.warn_of_spare(own)
         return Spec.parse(plan.rules)
@@ -152,17 +155,25 @@ class _Carried(NamedTuple):
 class _Bridge(NamedTuple):
     source: View
     target: View
-    offered: list[LayerArray]
-    wanted: list[LayerArray]
+    both: Pool
+    aside: Pool
+    """What is known beforehand to lack a counterpart."""
+    copies: Copies
     layouts: Mapping[int, Declared]
 
     def carry(self, pieces: Sequence[Pieces]) -> _Carried:
         by_leaf = [treatment(tuple(p for p in found if p.label != FROZEN)) for found in pieces]
-        treatments = {array: _treatment(array, by_leaf[array.leaf]) for array in self.offered}
-        pools, spare = pair(self.offered, self.wanted, treatments)
-        lost = [array for array in spare.source if treatments[array] != _Treatment()]
-        found = _pieces(self.target, pools, treatments, self.layouts)
-        return _Carried(self.target, found, lost, spare.target)
+        offered = [*self.both.source, *self.aside.source, *self.copies.source]
+        treatments = {array: _treatment(array, by_leaf[array.leaf]) for array in offered}
+        pools, spare = pair(*self.both, treatments)
+        lost = [a for a in spare.source + self.aside.source if treatments[a] != _Treatment()]
+        decider = _decider(pools if any(x.slices for x in treatments.values()) else [])
+
+        def placed(pools: list[Pool]) -> list[list[Piece]]:
+            return _pieces(self.target, pools, treatments, decider, self.layouts)
+
+        found = placed(pools + self.copies.pools(placed))
+        return _Carried(self.target, found, lost, spare.target + self.aside.target)
 
     def rule_by_rule(self, rules: Rules) -> Iterator[Rules]:
         """Drafts that keep the order of the rules, and the words of those that still hold."""
@@ -227,11 +238,11 @@ def _pieces(
     view: View,
     pools: list[Pool],
     treatments: Mapping[LayerArray, _Treatment],
+    decider: Decider,
     layouts: Mapping[int, Declared],
 ) -> list[list[Piece]]:
     pieces: list[list[Piece]] = [[] for _ in view.leaves]
     fused: dict[tuple[int, Region], dict[_Treatment, LayerArray]] = defaultdict(dict)
-    decider = _decider(pools if any(x.slices for x in treatments.values()) else [])
     for [source, *_], targets in pools:
         found = treatments[source]
         for target in targets:

@@ -12,6 +12,9 @@ from unifreeze.errors import SpecError
 from unifreeze.planning.indexing import OutOfRange, axis_runs
 from unifreeze.porting.arrays import LayerArray, tokens
 from unifreeze.porting.heuristics import QKV, is_fused, words
+from unifreeze.porting.pools import Pool
+from unifreeze.porting.students import chosen_blocks
+from unifreeze.porting.wrapped import unwrapped, without_added
 from unifreeze.regions.intervals import Intervals, positions, where_true
 from unifreeze.regions.region import Region
 from unifreeze.spec.parser import parse_selection
@@ -19,24 +22,76 @@ from unifreeze.spec.syntax import Index
 from unifreeze.view.leaf import output_axis
 from unifreeze.weights.rename import Renames, checked, renamed
 
+Place = tuple[int, Region]
+"""A leaf, and a window in it."""
+
 _OUTPUTS = re.compile(r"(.*?)(\[[^\[\],]*\])?\s*", re.DOTALL)
 
 
 def in_common_terms(
     source: list[LayerArray], target: list[LayerArray], rename: Renames | None
-) -> tuple[list[LayerArray], list[LayerArray]]:
-    """Both sides, with equal `renames` on what an entry joins, and equally many arrays a layer."""
+) -> tuple[Pool, Pool]:
+    """Both sides, with equal `renames` on what an entry joins, and equally many arrays a layer.
+
+    The second pool has what is known to lack a counterpart, and is left out of the first.
+    """
     entries = checked(rename)
     plain = {old: new for old, new in entries.items() if "[" not in old + "".join(new)}
     cutting = {old: new[0] for old, new in entries.items() if old not in plain}
     if several := [old for old in cutting if len(entries[old]) > 1]:
         raise SpecError(f"rename: {several[0]!r} has brackets, so it takes one path and no list")
+    source, target = unwrapped(source, target), unwrapped(target, source)
     source = _cut(source, {old: old for old in cutting}, "source")
     target = _cut(target, cutting, "target")
+    landings = _landings(source, target, cutting)
     source, target = _renamed(source, target, plain)
     for path in dict.fromkeys(path for paths in plain.values() for path in paths):
         source, target = _marked(source, path, "source"), _marked(target, path, "target")
-    return _unfused(source, target), _unfused(target, source)
+    source = _joined(source, target, landings)
+    source, unchosen = chosen_blocks(source, target) if entries else (source, [])
+    (source, ours), (target, theirs) = without_added(source, target), without_added(target, source)
+    both = Pool(_unfused(source, target), _unfused(target, source))
+    return both, Pool(unchosen + ours, theirs)
+
+
+def _place(array: LayerArray) -> Place:
+    return array.leaf, array.window
+
+
+def _landings(
+    source: list[LayerArray], target: list[LayerArray], entries: Mapping[str, str]
+) -> dict[Place, Place]:
+    """Where the entries with brackets send arrays, as far as they spell out the whole new path."""
+    found = {}
+    for entry, text in entries.items():
+        ours, theirs = ([a for a in side if entry in a.renames] for side in (source, target))
+        places = {tokens(name): _place(array) for array in theirs for name in array.spellings}
+        new = renamed({_split(entry)[0]: _split(text)[0]}, [a.spellings for a in ours], ())
+        for i, moved in new.items():
+            reached = {places[key] for key in map(tokens, moved.names) if key in places}
+            if len(reached) == 1:
+                found[_place(ours[i])] = reached.pop()
+    return found
+
+
+def _joined(
+    source: list[LayerArray], target: list[LayerArray], landings: Mapping[Place, Place]
+) -> list[LayerArray]:
+    """Each array that has a landing under the path of its counterpart, whatever else renames it."""
+    by_place = {_place(array): array for array in target}
+
+    def landed(array: LayerArray) -> LayerArray:
+        other = by_place[landings[_place(array)]]
+        return replace(array, path=other.path, spellings=other.spellings, renames=other.renames)
+
+    return [landed(array) if _place(array) in landings else array for array in source]
+
+
+def _split(text: str) -> tuple[str, str | None]:
+    """A path, and the brackets after it."""
+    match = _OUTPUTS.fullmatch(text)
+    assert match is not None
+    return match[1], match[2]
 
 
 def _renamed(
@@ -82,10 +137,9 @@ def _cut(arrays: list[LayerArray], entries: Mapping[str, str], side: str) -> lis
     """Give each entry what it names: `qkv[:64]` is the first 64 outputs of that layer."""
     claims: dict[int, dict[str, str | None]] = defaultdict(dict)
     for entry, text in entries.items():
-        match = _OUTPUTS.fullmatch(text)
-        assert match is not None
-        for i in _matching(arrays, match[1], side):
-            claims[i][entry] = match[2]
+        path, brackets = _split(text)
+        for i in _matching(arrays, path, side):
+            claims[i][entry] = brackets
     return [
         part
         for i, array in enumerate(arrays)
@@ -97,14 +151,16 @@ def _claimed(array: LayerArray, claims: Mapping[str, str | None]) -> Iterator[La
     if not any(claims.values()):
         yield replace(array, renames=frozenset(claims))
         return
-    axis = _output_axis(array)
+    axis = axis_of_outputs(array)
     free = np.ones(array.window.shape[axis], bool)
     for entry, brackets in claims.items():
         runs = _outputs(brackets or "[:]", len(free), array)
         if not free[positions(runs)].all():
             raise SpecError(f"rename gives some outputs of {array} to {entry!r} and to another")
         free[positions(runs)] = False
-        yield replace(_narrowed(array, axis, runs), renames=frozenset({entry}))
+        yield replace(
+            _narrowed(array, axis, runs), renames=frozenset({entry}), outputs=brackets or ""
+        )
     if free.any():
         yield _narrowed(array, axis, where_true(free))
 
@@ -121,7 +177,7 @@ def _outputs(brackets: str, length: int, array: LayerArray) -> Intervals:
     return runs
 
 
-def _output_axis(array: LayerArray) -> int:
+def axis_of_outputs(array: LayerArray) -> int:
     """By the layer's type, else the axis as long as its bias, else by its framework."""
     axes = array.layout.types[0].axes if len(array.layout.types) == 1 else ()
     if len(axes) == len(array.axes) and axes.count("out") == 1:
@@ -138,7 +194,8 @@ def _narrowed(array: LayerArray, axis: int, runs: Intervals) -> LayerArray:
     window = Region(array.window.shape, ((*array.box[:axis], runs, *array.box[axis + 1 :]),))
     weight, bias = (size * window.size // array.window.size for size in array.layer_sizes)
     layout = array.layout._replace(bias=None)
-    return replace(array, window=window, layer_sizes=(weight, bias), layout=layout)
+    outputs = f"[{', '.join(f'{start}:{stop}' for start, stop in runs)}]"
+    return replace(array, window=window, layer_sizes=(weight, bias), layout=layout, outputs=outputs)
 
 
 def _unfused(ours: list[LayerArray], theirs: list[LayerArray]) -> list[LayerArray]:

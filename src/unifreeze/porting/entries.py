@@ -1,0 +1,233 @@
+"""Pairs of paths, written as a short `rename` dict with subtrees and wildcards."""
+
+import functools
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from unifreeze.view.node import number
+from unifreeze.view.paths import Path, common_prefix, dotted
+
+_WILDCARD = re.compile(r"\*\*\.?|\*")
+_MOST_NUMBERS = 4
+
+
+class Route(NamedTuple):
+    """Where one array of the source goes. Without a `target`, it must not land on another's."""
+
+    source: Path
+    target: Path | None
+    brackets: tuple[str, str] = ("", "")
+    stored: Path | None = None
+    """If `source` numbers a layer of a stack, the path of that stack."""
+
+
+class _Entry(NamedTuple):
+    pattern: str
+    template: str
+    brackets: tuple[str, str]
+
+    @property
+    def key(self) -> str:
+        return self.pattern + self.brackets[0]
+
+    @property
+    def cost(self) -> tuple[int, ...]:
+        """Among entries that do as much, the one that is easiest to read has the least."""
+        return self.pattern.count("*"), self.pattern.count("."), len(self.pattern + self.template)
+
+
+class _Effect(NamedTuple):
+    rank: tuple[int, int]
+    """The entry with the highest applies."""
+    is_right: bool
+
+
+def short_entries(routes: Sequence[Route], *, any_depth: bool) -> dict[str, str | list[str]]:
+    """Entries that take each array along its route. With `any_depth`, they may start with `**`."""
+    fixed = {
+        key: value for key, value in plain_entries(routes).items() if not isinstance(value, str)
+    }
+    taken = {_key(route.target) for route in routes if route.target is not None}
+    routes = [route for route in routes if not {_layers(route)[0], dotted(route.source)} & {*fixed}]
+    search = _Search(routes, taken)
+    chosen: list[_Entry] = []
+    while (wrong := next(search.wrong(chosen), None)) is not None:
+        keys, now = {entry.key for entry in chosen}, search.outcome(chosen)
+        options = [entry for entry in _options(routes[wrong], any_depth) if entry.key not in keys]
+        gains = {entry: search.gain(entry, now) for entry in options}
+        best = min(options, key=lambda entry: (-gains[entry], entry.cost), default=None)
+        if best is None or gains[best] <= 0:
+            return plain_entries(routes) | fixed
+        chosen.append(best)
+    for entry in chosen[::-1]:
+        others = [other for other in chosen if other != entry]
+        if next(search.wrong(others), None) is None:
+            chosen = others
+    return {entry.key: entry.template + entry.brackets[1] for entry in chosen} | fixed
+
+
+def plain_entries(routes: Iterable[Route]) -> dict[str, str | list[str]]:
+    """An entry for each layer, and for each array that is not a weight or a bias on both sides."""
+    found: dict[str, dict[str, None]] = defaultdict(dict)
+    for route in routes:
+        if route.target is not None:
+            source, target = _layers(route)
+            found[source][target] = None
+    return {key: [*paths] if len(paths) > 1 else next(iter(paths)) for key, paths in found.items()}
+
+
+def _layers(route: Route) -> tuple[str, str]:
+    source, target = route.source, route.target or ()
+    if source[1:] and target[1:] and source[-1] == target[-1] in ("weight", "bias"):
+        source, target = source[:-1], target[:-1]
+    return dotted(source) + route.brackets[0], dotted(target) + route.brackets[1]
+
+
+class _Search:
+    """What entries would do, by the rules of `transfer`."""
+
+    def __init__(self, routes: Sequence[Route], taken: set[Path]) -> None:
+        self._routes, self._taken = routes, taken
+        self._texts = [_closed(dotted(route.source)) for route in routes]
+        self._matches = functools.cache(self._find_matches)
+        self._effects = functools.cache(self._find_effects)
+        self._unnamed = [
+            _Effect(
+                (-len(route.source) - 1, 0),
+                route.target is None
+                or (_key(route.source) == _key(route.target) and not any(route.brackets)),
+            )
+            for route in routes
+        ]
+
+    def outcome(self, entries: Iterable[_Entry]) -> list[_Effect]:
+        found = list(self._unnamed)
+        for entry in entries:
+            for i, effect in (self._effects(entry) or {}).items():
+                found[i] = _stronger(found[i], effect)
+        return found
+
+    def wrong(self, entries: Iterable[_Entry]) -> Iterator[int]:
+        return (i for i, effect in enumerate(self.outcome(entries)) if not effect.is_right)
+
+    def gain(self, entry: _Entry, now: list[_Effect]) -> int:
+        """How many more arrays are in place once `entry` is added."""
+        effects = self._effects(entry) or {}
+        return sum(_stronger(now[i], x).is_right - now[i].is_right for i, x in effects.items())
+
+    def _find_matches(self, pattern: str) -> dict[int, re.Match[str]] | None:
+        """`None` if a `*` would read a stack as it is stored, and so take no layer's number."""
+        regex = _regex(pattern)
+        found = {i: match for i, text in enumerate(self._texts) if (match := regex.match(text))}
+        for i, route in enumerate(self._routes if "*" in pattern.removeprefix("**") else ()):
+            stored = route.stored and regex.match(_closed(dotted(route.stored)))
+            if stored and (i not in found or stored.groups() != found[i].groups()):
+                return None
+        return found
+
+    def _find_effects(self, entry: _Entry) -> dict[int, _Effect] | None:
+        """`None` if it does harm that no further entry could mend."""
+        matches, found = self._matches(entry.pattern) or {}, {}
+        cut = {self._routes[i].source for i in matches if self._is_cut_by(entry, i)}
+        for i, match in matches.items():
+            route, rest = self._routes[i], match.string[match.end() :]
+            if any(entry.brackets) and route.source not in cut:
+                return None
+            if entry.brackets[0] and route.brackets[0] != entry.brackets[0]:
+                continue
+            new = _key(tuple(f"{_filled(entry.template, match.groups())}.{rest}".split(".")))
+            if route.target is None and new in self._taken:
+                return None
+            is_right = route.target is None or (
+                new == _key(route.target) and entry.brackets == route.brackets
+            )
+            exactness = len(entry.key.replace("*", ""))
+            found[i] = _Effect((-rest.count("."), exactness), is_right)
+        return found
+
+    def _is_cut_by(self, entry: _Entry, i: int) -> bool:
+        return self._routes[i].brackets == entry.brackets
+
+
+def _stronger(first: _Effect, second: _Effect) -> _Effect:
+    if first.rank == second.rank:
+        return _Effect(first.rank, first.is_right and second.is_right)
+    return max(first, second)
+
+
+def _options(route: Route, any_depth: bool) -> Iterator[_Entry]:
+    """The entries that take one array to its place, from the widest to the most exact."""
+    source, target = route.source, route.target or ()
+    is_whole_layer = source[1:] and source[-1:] == target[-1:] in (("weight",), ("bias",))
+    stops = range(len(source) + (not is_whole_layer))
+    for stop in stops[-1:] if any(route.brackets) else stops:
+        if (theirs := _without_end(target, _key(source[stop:]))) is None:
+            continue
+        ours = source[:stop]
+        yield from (_Entry(*texts, route.brackets) for texts in _with_wildcards(ours, theirs))
+        same = len(common_prefix([*map(_split, path)] for path in (ours[:-1], theirs)))
+        for start in range(1, same + 1) if any_depth else ():
+            if not ours[start].isdigit():
+                for texts in _with_wildcards(ours[start:], theirs[start:]):
+                    pattern, template = (f"**.{text}".rstrip(".") for text in texts)
+                    yield _Entry(pattern, template, route.brackets)
+
+
+def _without_end(path: Path, end: Path) -> Path | None:
+    """What is left of `path` before the stems and numbers of `end`, if it ends in them."""
+    for stop in range(len(path) + 1):
+        if _key(path[stop:]) == end:
+            return path[:stop]
+        if (
+            stop
+            and (found := number(path[stop - 1]))
+            and (str(found[1]), *_key(path[stop:])) == end
+        ):
+            return (*path[: stop - 1], found[0])
+    return None
+
+
+def _with_wildcards(ours: Path, theirs: Path) -> Iterator[tuple[str, str]]:
+    """The two paths, with `*` for each choice of the numbers that both have in the same order."""
+    places = [
+        [i for i, segment in enumerate(path) if number(segment)][:_MOST_NUMBERS]
+        for path in (ours, theirs)
+    ]
+    for count in range(min(map(len, places)) + 1):
+        for a, b in itertools.product(*(itertools.combinations(found, count) for found in places)):
+            if [_split(ours[i])[-1] for i in a] == [_split(theirs[i])[-1] for i in b]:
+                yield _starred(ours, a), _starred(theirs, b)
+
+
+def _starred(path: Path, places: Sequence[int]) -> str:
+    return ".".join(x.rstrip("0123456789") + "*" if i in places else x for i, x in enumerate(path))
+
+
+def _closed(text: str) -> str:
+    return text and f"{text}."
+
+
+def _regex(pattern: str) -> re.Pattern[str]:
+    literals = map(re.escape, _WILDCARD.split(_closed(pattern)))
+    groups = [r"([^.]*?)" if x == "*" else r"((?:[^.]*\.)*?)" for x in _WILDCARD.findall(pattern)]
+    return re.compile("".join(itertools.chain(*zip(literals, [*groups, ""], strict=True))))
+
+
+def _filled(template: str, captured: Sequence[str]) -> str:
+    literals = _WILDCARD.split(template)
+    return "".join(itertools.chain(*zip(literals, [*captured, ""], strict=True)))
+
+
+def _key(path: Path) -> Path:
+    """A path as `transfer` compares it, in which `layer1.0` and `layer_1_0` are the same."""
+    return tuple(part for segment in path for part in _split(segment))
+
+
+@functools.lru_cache(maxsize=2**16)
+def _split(segment: str) -> Path:
+    if found := number(segment):
+        return *_split(found[0]), str(found[1])
+    return (segment,) if segment else ()

@@ -2,63 +2,17 @@
 
 import functools
 import itertools
-import re
 
 import jax
 import numpy as np
 import pytest
 import real_trees
+from real_trees.names import shared_name
 
 import unifreeze
 from unifreeze import SpecError, port
 
 tree = functools.cache(real_trees.tree)
-
-# Each layer's path, to a name that all the models of one architecture share.
-TORCH = {r"layer(\d)\.(?:blocks\.)?(\d)": lambda m: f"B{2 * int(m[1]) + int(m[2]) - 2}"}
-NAMES = {
-    "resnet18_torch": {**TORCH, "downsample.0": "skip_conv", "downsample.1": "skip_bn"},
-    "resnet18_equinox": {**TORCH, r"downsample\.": "skip_", r"^bn\.": "bn1."},
-    "resnet18_haiku": {
-        r"^res_net18\.": "",
-        r"block_group_(\d)\.block_(\d)": lambda m: f"B{2 * int(m[1]) + int(m[2])}",
-        "batchnorm": "bn",
-        r"(conv|bn)_(\d)": lambda m: f"{m[1]}{int(m[2]) + 1}",
-        r"initial_(\w+)": r"\g<1>1",
-        "shortcut": "skip",
-        "logits": "fc",
-    },
-    "vit_linen": {
-        r"vit\.encoder\.layer\.": "B",
-        r"attention\.attention\.": "",
-        r"attention\.output\.dense": "out",
-        r"intermediate\.dense": "up",
-        r"output\.dense": "down",
-        "layernorm_before": "norm1",
-        "layernorm_after": "norm2",
-        r"vit\.layernorm": "norm",
-        r"vit\.embeddings\.|\.projection": "",
-    },
-    "vit_nnx": {
-        r"encoder\.layers\.": "B#.",
-        r"attn\.|^encoder\.": "",
-        r"mlp\.layers\.0": "up",
-        r"mlp\.layers\.3": "down",
-        "ln_post": "norm",
-    },
-    "vit_equinox": {
-        r"blocks\.0\.blocks\.": "B",
-        r"attn\.proj": "out",
-        r"attn\.": "",
-        r"mlp\.fc1": "up",
-        r"mlp\.fc2": "down",
-        r"\.norm\.": ".norm2.",
-        "prenorm": "norm1",
-        r"global_pos_embed\.weight": "position_embeddings",
-        r"patch_embed\.proj": "patch_embeddings",
-        "head": "classifier",
-    },
-}
 
 
 def trained(name, spec):
@@ -86,13 +40,6 @@ def trained(name, spec):
     return found
 
 
-@functools.cache
-def shared_name(name, path):
-    for pattern, replacement in NAMES[name].items():
-        path = re.sub(pattern, replacement, path)
-    return path
-
-
 COMMON = [
     "train @blocks[-2:], @head",
     "train @bias, @norm",
@@ -114,7 +61,7 @@ OWN = {
     ],
     "vit_equinox": ["train **.qkv, global_pos_embed.weight[1:]", "train **.mlp.fc2, **.prenorm"],
 }
-PAIRS = [(a, b) for a, b in itertools.permutations(NAMES, 2) if a[:3] == b[:3]]
+PAIRS = [(a, b) for a, b in itertools.permutations(OWN, 2) if a[:3] == b[:3]]
 
 
 @pytest.mark.parametrize(("source", "target"), PAIRS)

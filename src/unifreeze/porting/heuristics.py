@@ -130,7 +130,7 @@ def by_order(arrays: Sequence[LayerArray]) -> list[Hashable]:
 
 def is_interleaved(arrays: Sequence[LayerArray]) -> bool:
     """Two stacks side by side may run one after the other, or take turns layer by layer."""
-    stacked = [(a.leaf, a.layer.position) for a in arrays if a.layer]
+    stacked = [(a.leaf, a.positions) for a in arrays if a.layers]
     return bool(stacked) and all(len(set(column)) > 1 for column in zip(*stacked, strict=True))
 
 

@@ -31,14 +31,19 @@ def in_doubt(
         if set(map(_layers, guesses)) <= set(map(_layers, matches_under({**given, **fewer}))):
             entries = fewer
     lines = ["nothing says for sure which of these arrays is which:"]
-    for source, target in pools[:_MOST_SHOWN]:
+    kinds = {
+        frozenset(dotted(_end(_layer(a), 1)) for a in pool.source): pool for pool in pools[::-1]
+    }
+    shown = [pool for pool in pools if pool in kinds.values()][:_MOST_SHOWN]
+    for source, target in shown:
         lines += [f"  in the source: {listed(source)}", f"  in the target: {listed(target)}"]
-    if others := [pool.source[0] for pool in pools[_MOST_SHOWN:]]:
+    if others := [pool.source[0] for pool in pools if pool not in shown]:
         lines.append(f"  also in doubt: {listed(others)}")
     if any(is_fused(source.path) for source, _ in guesses):
         lines.append("Two fused layers are one only if they have their outputs in the same order.")
     lines += [
-        "Look in the two models' code. If they correspond in the order listed, pass",
+        "The order of these lists is no evidence, so look in the two models' code. If they do "
+        "correspond in that order, pass",
         f"  rename={dict(given) | entries}",
     ]
     return MismatchError("\n".join(lines))
@@ -96,7 +101,9 @@ def _entries(guesses: list[Match], pairing: Pairing) -> dict[str, str]:
     for source, target in map(_layers, guesses):
         if (source, target) in done:
             continue
-        for counts in sorted(itertools.product(range(1, len(source)), range(1, len(target))), key=sum):
+        for counts in sorted(
+            itertools.product(range(1, len(source)), range(1, len(target))), key=sum
+        ):
             ends = _end(source, counts[0]), _end(target, counts[1])
             ours, theirs = (_having(end, paths) for end, paths in zip(ends, known, strict=True))
             named = {(a, b) for a, b in layers if a in ours and b in theirs}

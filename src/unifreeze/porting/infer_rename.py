@@ -6,7 +6,7 @@ from typing import Any
 
 from unifreeze.errors import MismatchError, SpecError
 from unifreeze.porting import hints
-from unifreeze.porting.arrays import LayerArray
+from unifreeze.porting.arrays import LayerArray, arrays_alike
 from unifreeze.porting.certain import Match, Pairing, is_incidental, pair_each
 from unifreeze.porting.entries import Route, plain_entries, short_entries
 from unifreeze.porting.match import another_architecture
@@ -56,7 +56,8 @@ def infer_rename(
         line up already.
     """
     given: Entries = {old: new if new[1:] else new[0] for old, new in checked(rename).items()}
-    ours, theirs = _side(source, source_backend, "source"), _side(target, backend, "target")
+    models = _opened(source, source_backend, "source"), _opened(target, backend, "target")
+    ours, theirs = map(Side, models, arrays_alike(models[0].outline, [models[1].outline]))
     if _lines_up(ours, theirs, given):
         return given
     state = {dotted(ours.model.parts[i].layer) for i in ours.bare_statistics()}
@@ -73,9 +74,9 @@ def infer_rename(
     raise MismatchError(f"the arrays correspond, but no rename was found that says so: {fault}.")
 
 
-def _side(model: Any, backend: str | None, what: str) -> Side:
+def _opened(model: Any, backend: str | None, what: str) -> Model:
     tree = read_checkpoint(model) if isinstance(model, (str, os.PathLike)) else model
-    return Side(Model(tree, backend, what))
+    return Model(tree, backend, what)
 
 
 def _lines_up(source: Side, target: Side, rename: Renames) -> bool:
@@ -119,13 +120,13 @@ def _routes(pairing: Pairing, source: Side, target: Side) -> list[Route]:
     def keeps_its_place(match: Match) -> bool:
         a, b = match
         is_as_long = len(source.by_leaf[a.leaf]) == len(target.by_leaf[b.leaf])
-        return bool(a.layer and b.layer and is_as_long and a.layer.position == b.layer.position)
+        return bool(a.layers) and is_as_long and a.positions == b.positions
 
     split = {a.leaf for a, b in pairing.matches if not keeps_its_place((a, b))}
     found: list[tuple[LayerArray, Route]] = []
     for a, b in pairing.matches:
         if a.leaf in split:
-            stored = a.leaf_path if a.layer else None
+            stored = a.leaf_path if a.layers else None
             found.append((a, Route(a.first_path, b.first_path, (a.outputs, b.outputs), stored)))
         else:
             found.append((a, Route(a.leaf_path, b.leaf_path, (a.outputs, b.outputs))))

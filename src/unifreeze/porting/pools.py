@@ -30,7 +30,7 @@ def listed(arrays: Sequence[LayerArray]) -> str:
 def by_size(everything: Pool) -> list[Pool]:
     """The first pools. If the two models have just the same paths, each path is one."""
     paths = [[tokens(array.path) for array in side] for side in everything]
-    has_stack = any(array.layer for side in everything for array in side)
+    has_stack = any(array.layers for side in everything for array in side)
     by_path = Counter(paths[0]) == Counter(paths[1]) and (same_runs(everything) or not has_stack)
     keys = [
         [

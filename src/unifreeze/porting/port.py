@@ -13,7 +13,7 @@ from unifreeze.importers.spec import Spec
 from unifreeze.planning.declared import declared_outline
 from unifreeze.planning.pieces import Piece, Pieces, treatment
 from unifreeze.planning.plan import SpecLike, bind
-from unifreeze.porting.arrays import LayerArray, arrays
+from unifreeze.porting.arrays import LayerArray, arrays_alike
 from unifreeze.porting.copies import Copies, with_copies
 from unifreeze.porting.heuristics import is_buffer
 from unifreeze.porting.match import FUSED_ADVICE, pair
@@ -95,9 +95,7 @@ def port(
     """
     plan = bind(source, spec, source_backend, shapes_only=True)[1]
     view = flatten(target, backend).view
-    offered = arrays(plan.outline)
-    readings = map(arrays, _outlines(view, plan.rules))
-    wanted = min(readings, key=lambda found: abs(len(found) - len(offered)))
+    offered, wanted = arrays_alike(plan.outline, _outlines(view, plan.rules))
     both, aside, copies = with_copies(*in_common_terms(offered, wanted, rename))
     bridge = _Bridge(plan.view, view, both, aside, copies, choose_layouts(Outline(view), layouts))
     carried = bridge.carry(plan.pieces)

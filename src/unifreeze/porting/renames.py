@@ -194,6 +194,15 @@ def _narrowed(array: LayerArray, axis: int, runs: Intervals) -> LayerArray:
     window = Region(array.window.shape, ((*array.box[:axis], runs, *array.box[axis + 1 :]),))
     weight, bias = (size * window.size // array.window.size for size in array.layer_sizes)
     layout = array.layout._replace(bias=None)
+    usual = output_axis(layout.order)
+    if (
+        array.path[-1].endswith("_weight")
+        and bias
+        and usual is not None
+        and array.axes[usual] == axis
+    ):
+        # The bias beside `in_proj_weight` shows that it is stored like any layer's weight.
+        layout = layout._replace(name="weight", category="matrix")
     outputs = f"[{', '.join(f'{start}:{stop}' for start, stop in runs)}]"
     return replace(array, window=window, layer_sizes=(weight, bias), layout=layout, outputs=outputs)
 

@@ -21,7 +21,7 @@ def within(array: LayerArray, region: Region) -> tuple[Box, ...]:
     """The part of a leaf's `region` that lies in `array`, counted along the array's own axes."""
     boxes = []
     for box in region.boxes:
-        if array.layer and not cuts_meet(array.layer.cuts, tuple(enumerate(box))):
+        if not all(cuts_meet(layer.cuts, tuple(enumerate(box))) for layer in array.layers):
             continue
         flags = _flags(box, region.shape)
         flags = [picked[positions(runs)] for picked, runs in zip(flags, array.box, strict=True)]

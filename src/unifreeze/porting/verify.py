@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from unifreeze.porting import heuristics
-from unifreeze.porting.arrays import LayerArray, arrays
+from unifreeze.porting.arrays import LayerArray
 from unifreeze.porting.certain import Match, is_incidental
 from unifreeze.porting.landings import End, landings
 from unifreeze.text import quoted
@@ -13,15 +13,15 @@ from unifreeze.view.paths import Path
 from unifreeze.weights.model import Model
 from unifreeze.weights.rename import Renames
 
-_Spot = tuple[int, int | None, bool]
+_Spot = tuple[int, tuple[int, ...], bool]
 """A leaf, the position of a layer in it, and whether only some outputs are meant."""
 
 
 class Side:
     """A model as `transfer` sees it and as `port` does."""
 
-    def __init__(self, model: Model) -> None:
-        self.model, self.arrays = model, arrays(model.outline)
+    def __init__(self, model: Model, arrays: list[LayerArray]) -> None:
+        self.model, self.arrays = model, arrays
         self.by_leaf: dict[int, list[LayerArray]] = defaultdict(list)
         for array in self.arrays:
             self.by_leaf[array.leaf].append(array)
@@ -29,8 +29,7 @@ class Side:
 
     def at(self, end: End) -> list[LayerArray]:
         found = self.by_leaf.get(self.model.leaves[end.part], [])
-        is_one_layer = end.positions and found and found[0].layer
-        return found[end.positions[0] :][:1] if is_one_layer else found
+        return [a for a in found if a.positions[: len(end.positions)] in (end.positions, ())]
 
     def bare_statistics(self) -> set[int]:
         """The parts that are running statistics of layers without parameters."""
@@ -124,7 +123,7 @@ class Outcome(NamedTuple):
 
 
 def _spot(array: LayerArray, is_cut: bool) -> _Spot:
-    return array.leaf, array.layer.position if array.layer else None, is_cut
+    return array.leaf, array.positions, is_cut
 
 
 def _fit(source: LayerArray, target: LayerArray) -> bool:

@@ -37,7 +37,7 @@ def without_added(
         for array in ours:
             if not {_SAVED, _ORIGINAL}.isdisjoint(array.leaf_path):
                 layer = _without({_SAVED, _ORIGINAL}, array.leaf_path)
-                versions[layer, array.layer].append(array)
+                versions[layer, array.layers].append(array)
         for found in versions.values():
             added.update(set(found) - set(_in_use(found)))
     return [a for a in ours if a not in added], [a for a in ours if a in added]

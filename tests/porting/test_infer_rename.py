@@ -86,6 +86,10 @@ class TestNumbers:
             f"Dense_{i}": f"fc{i + 1}" for i in range(4)
         }
 
+    def test_do_not_count_through_the_head(self):
+        source = {"Dense_0": dense(4, 4), "Dense_1": dense(4, 4)}
+        hint(source, {"fc1": dense(4, 4), "fc2": dense(4, 4)}, "nothing says for sure")
+
     def test_of_two_lists_are_their_order(self):
         source = {"net": {i: dense(4, 4) for i in (0, 2, 4)}}
         rename = infer_rename(source, {"layers": [dense(4, 4) for _ in range(3)]})
@@ -96,7 +100,7 @@ class TestNumbers:
             return {"blocks": [{first: dense(n, 4), second: dense(4, 4)} for n in inputs]}
 
         rename = infer_rename(model("conv1", "conv2", (3, 4)), model("conv_0", "conv_1", (3, 4)))
-        assert rename == {"**.conv1": "**.conv_0", "**.conv2": "**.conv_1"}
+        assert rename == {"blocks.*.conv1": "blocks.*.conv_0", "blocks.*.conv2": "blocks.*.conv_1"}
         hint(model("conv1", "conv2", (4, 4)), model("conv_0", "conv_1", (4, 4)), "for sure")
         hint(model("conv1", "conv2", (3, 4)), model("conv_1", "conv_0", (3, 4)), "for sure")
 

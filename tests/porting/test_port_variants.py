@@ -84,9 +84,13 @@ def wrapped(*, lora=True, adapters=("default",)):
     return {"base_model": {"model": {"layers": [block(), block()], "score": head}}}
 
 
+def unwrapped():
+    blocks = {f"block_{i}": {"query": linen(4, 4), "value": linen(4, 4)} for i in range(2)}
+    return blocks | {"head": linen(4, 3)}
+
+
 class TestWrappedLayers:
-    plain = {f"block_{i}": {"query": linen(4, 4), "value": linen(4, 4)} for i in range(2)}
-    plain["head"] = linen(4, 3)
+    plain = unwrapped()
 
     @pytest.mark.parametrize("lora", [False, True])
     def test_the_saved_copy_and_the_base_layer_are_the_layer(self, lora):

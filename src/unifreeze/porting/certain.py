@@ -22,6 +22,7 @@ from unifreeze.porting.pools import (
     same_shapes,
     unnumbered_clues,
 )
+from unifreeze.view.node import number
 
 Match = tuple[LayerArray, LayerArray]
 
@@ -34,7 +35,8 @@ class Pairing(NamedTuple):
 
 def pair_each(everything: Pool, *, runs_are_blocks: bool) -> Pairing:
     """With `runs_are_blocks`, positions in the two main runs correspond if the shapes allow it."""
-    pools, clues = by_size(everything), unnumbered_clues(everything)
+    shapes = (_by_named_head, heuristics.by_lengths, _by_sure_outputs, heuristics.by_kind)
+    pools, clues = by_size(everything), unnumbered_clues(everything, shapes)
     may_count = not numbers_disagree(everything, pools)
     if may_count and runs_are_blocks and same_runs(everything):
         by_block = on_each_side(heuristics.by_block)
@@ -88,9 +90,21 @@ def _by_own_name(arrays: Sequence[LayerArray]) -> list[Hashable]:
     return [tokens(array.path[-2:]) for array in arrays]
 
 
+def _by_named_head(arrays: Sequence[LayerArray]) -> list[Hashable]:
+    """A head such as `Dense_1` is taken for one only because of its number."""
+    is_numbered = (any(map(number, array.first_path[-2:])) for array in arrays)
+    return [(a.in_head and not n) or None for a, n in zip(arrays, is_numbered, strict=True)]
+
+
+def _by_sure_outputs(arrays: Sequence[LayerArray]) -> list[Hashable]:
+    if any(array.layout.may_be_reversed for array in arrays):
+        return [None] * len(arrays)
+    return heuristics.by_outputs(arrays)
+
+
 def _without_a_head(pool: Pool) -> list[list[Hashable]]:
     """A head that only one side has is set apart from the layers that are as large."""
-    return [[None if array.in_head else "body" for array in side] for side in pool]
+    return [[None if is_head else "body" for is_head in _by_named_head(side)] for side in pool]
 
 
 def _matches_by_hand(spare: Pool) -> list[Match]:

@@ -79,9 +79,15 @@ def plain_entries(routes: Iterable[Route]) -> dict[str, str | list[str]]:
     return {key: [*paths] if len(paths) > 1 else next(iter(paths)) for key, paths in found.items()}
 
 
+def _is_in_a_layer(route: Route) -> bool:
+    """Whether an entry for its layer will do, which also takes the running statistics along."""
+    ends = {path[-1] if path[1:] else None for path in (route.source, route.target or ())}
+    return ends in ({"weight"}, {"bias"})
+
+
 def _layers(route: Route) -> tuple[str, str]:
     source, target = route.source, route.target or ()
-    if source[1:] and target[1:] and source[-1] == target[-1] in ("weight", "bias"):
+    if _is_in_a_layer(route):
         source, target = source[:-1], target[:-1]
     return dotted(source) + route.brackets[0], dotted(target) + route.brackets[1]
 
@@ -123,7 +129,7 @@ class _Search:
         regex = _regex(pattern)
         found = {i: match for i, text in enumerate(self._texts) if (match := regex.match(text))}
         for i, route in enumerate(self._routes if "*" in pattern.removeprefix("**") else ()):
-            stored = route.stored and regex.match(_closed(dotted(route.stored)))
+            stored = regex.match(_closed(dotted(route.stored))) if route.stored else None
             if stored and (i not in found or stored.groups() != found[i].groups()):
                 return None
         return found
@@ -161,8 +167,7 @@ def _stronger(first: _Effect, second: _Effect) -> _Effect:
 def _options(route: Route, any_depth: bool) -> Iterator[_Entry]:
     """The entries that take one array to its place, from the widest to the most exact."""
     source, target = route.source, route.target or ()
-    is_whole_layer = source[1:] and source[-1:] == target[-1:] in (("weight",), ("bias",))
-    stops = range(len(source) + (not is_whole_layer))
+    stops = range(len(source) + (not _is_in_a_layer(route)))
     for stop in stops[-1:] if any(route.brackets) else stops:
         if (theirs := _without_end(target, _key(source[stop:]))) is None:
             continue

@@ -7,12 +7,15 @@ dict is no clue: JAX sorts dicts by their keys.
 import functools
 import re
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from unifreeze.porting.arrays import LayerArray, tokens
 from unifreeze.view.leaf import output_axis
 from unifreeze.view.paths import Path, dotted
 from unifreeze.weights.moves import with_merged_heads
+
+Keys = Callable[[Sequence[LayerArray]], list[Hashable]]
+"""A clue that looks at one model alone."""
 
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+")
 _FUSED = re.compile(r"qkv|query_key_value|(?:^|\.)(?:in_proj|c_attn)[._]", re.IGNORECASE)

@@ -19,7 +19,7 @@ class End(NamedTuple):
 def landings(source: Model, target: Model, rename: Renames) -> Iterator[tuple[End, End]]:
     for pair in align(source.parts, target.parts, rename):
         ours, theirs = (
-            End(end.part, (end.layer.position,) if end.layer else (), False)
+            End(end.part, tuple(layer.position for layer in end.layers), end.outputs is not None)
             for end in (pair.source, pair.target)
         )
         yield ours, theirs

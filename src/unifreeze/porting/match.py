@@ -59,7 +59,8 @@ def pair(
 
 def _usable_clues(everything: Pool, pools: list[Pool]) -> list[Clue]:
     """In the order of trust."""
-    unnumbered = unnumbered_clues(everything)
+    shapes = (heuristics.by_role, heuristics.by_lengths, heuristics.by_outputs, heuristics.by_kind)
+    unnumbered = unnumbered_clues(everything, shapes)
     if numbers_disagree(everything, pools):
         return unnumbered
     by_block = [on_each_side(heuristics.by_block)] if same_runs(everything) else []

@@ -47,11 +47,10 @@ def same_runs(everything: Pool) -> bool:
     return ours == theirs
 
 
-def unnumbered_clues(everything: Pool) -> list[Clue]:
-    """Those that read names and shapes, in the order of trust."""
-    shapes = (heuristics.by_role, heuristics.by_lengths, heuristics.by_outputs, heuristics.by_kind)
+def unnumbered_clues(everything: Pool, by_shape: Sequence[heuristics.Keys]) -> list[Clue]:
+    """Those that read names, and then `by_shape`."""
     by_words = functools.partial(_shared_words, heuristics.used_alike(*everything))
-    return [on_each_side(heuristics.by_name), by_words, *map(on_each_side, shapes)]
+    return [on_each_side(heuristics.by_name), by_words, *map(on_each_side, by_shape)]
 
 
 def numbers_disagree(everything: Pool, pools: list[Pool]) -> bool:
@@ -72,7 +71,7 @@ def divide(pool: Pool, usable: list[Clue]) -> list[Pool]:
     return []
 
 
-def on_each_side(clue: Callable[[Sequence[LayerArray]], list[Hashable]]) -> Clue:
+def on_each_side(clue: heuristics.Keys) -> Clue:
     return lambda pool: [clue(side) for side in pool]
 
 

@@ -79,7 +79,7 @@ def test_every_array_reaches_its_place(ours, theirs):
     blank = jax.tree.map(np.zeros_like, expected)
     hints, rename = with_hints(source, blank)
     assert len(hints) == HINTS.get(ours, 0) + HINTS.get(theirs, 0)
-    assert len(rename) <= (37 if ours.startswith("res") else 14)
+    assert len(rename) <= (37 if ours.startswith("res") else 15)
     assert infer_rename(source, blank, rename=rename) == rename
     reset = "**.vision_position_ids" if theirs == "vit_nnx" else None
     loaded = jax.tree.leaves(transfer(source, blank, rename=rename, reset=reset)[0])

@@ -169,6 +169,13 @@ def test_brackets_on_arrays_with_names_of_their_own(rename):
     assert_means(target, ported, "train attn.value.kernel[:, :2], attn.value.bias")
 
 
+@pytest.mark.parametrize("rename", [{"layers.a": "h.y"}, {"layers.*.a": "h.*.y"}])
+def test_an_entry_for_a_stack_may_leave_the_number_out(rename):
+    stacked = {"layers": {name: linen(4, 4, 3) for name in "ab"}, "head": linen(4, 2)}
+    listed = {"h": [{name: linen(4, 4) for name in "xy"} for _ in range(3)], "head": linen(4, 2)}
+    assert_means(listed, port("train layers[1].a", stacked, listed, rename=rename), "train h[1].y")
+
+
 def test_a_stack_on_the_last_axis():
     def last(inputs, outputs):
         return {"kernel": shape(inputs, outputs, 3), "bias": shape(outputs, 3)}

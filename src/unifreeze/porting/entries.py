@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from unifreeze.view.node import number
+from unifreeze.view.node import natural_order, number
 from unifreeze.view.paths import Path, common_prefix, dotted
 
 _WILDCARD = re.compile(r"\*\*\.?|\*")
@@ -36,7 +36,8 @@ class _Entry(NamedTuple):
     @property
     def cost(self) -> tuple[int, ...]:
         """Among entries that do as much, the one that is easiest to read has the least."""
-        return self.pattern.count("*"), self.pattern.count("."), len(self.pattern + self.template)
+        text = self.pattern
+        return not text, text.count("*"), text.count("."), len(text + self.template)
 
 
 class _Effect(NamedTuple):
@@ -45,8 +46,11 @@ class _Effect(NamedTuple):
     is_right: bool
 
 
-def short_entries(routes: Sequence[Route], *, any_depth: bool) -> dict[str, str | list[str]]:
-    """Entries that take each array along its route. With `any_depth`, they may start with `**`."""
+def short_entries(routes: Sequence[Route], *, is_cautious: bool) -> dict[str, str | list[str]]:
+    """Entries that take each array along its route.
+
+    Cautious ones do not start with `**`, nor end in a number that could be taken for a stack's.
+    """
     fixed = {
         key: value for key, value in plain_entries(routes).items() if not isinstance(value, str)
     }
@@ -56,7 +60,7 @@ def short_entries(routes: Sequence[Route], *, any_depth: bool) -> dict[str, str 
     chosen: list[_Entry] = []
     while (wrong := next(search.wrong(chosen), None)) is not None:
         keys, now = {entry.key for entry in chosen}, search.outcome(chosen)
-        options = [entry for entry in _options(routes[wrong], any_depth) if entry.key not in keys]
+        options = [entry for entry in _options(routes[wrong], is_cautious) if entry.key not in keys]
         gains = {entry: search.gain(entry, now) for entry in options}
         best = min(options, key=lambda entry: (-gains[entry], entry.cost), default=None)
         if best is None or gains[best] <= 0:
@@ -66,6 +70,7 @@ def short_entries(routes: Sequence[Route], *, any_depth: bool) -> dict[str, str 
         others = [other for other in chosen if other != entry]
         if next(search.wrong(others), None) is None:
             chosen = others
+    chosen.sort(key=lambda entry: natural_order(entry.pattern))
     return {entry.key: entry.template + entry.brackets[1] for entry in chosen} | fixed
 
 
@@ -164,17 +169,19 @@ def _stronger(first: _Effect, second: _Effect) -> _Effect:
     return max(first, second)
 
 
-def _options(route: Route, any_depth: bool) -> Iterator[_Entry]:
+def _options(route: Route, is_cautious: bool) -> Iterator[_Entry]:
     """The entries that take one array to its place, from the widest to the most exact."""
     source, target = route.source, route.target or ()
     stops = range(len(source) + (not _is_in_a_layer(route)))
+    if is_cautious and route.stored and source[stops[-1] - 1].isdigit():
+        stops = range(len(source), len(source) + 1)
     for stop in stops[-1:] if any(route.brackets) else stops:
         if (theirs := _without_end(target, _key(source[stop:]))) is None:
             continue
         ours = source[:stop]
         yield from (_Entry(*texts, route.brackets) for texts in _with_wildcards(ours, theirs))
         same = len(common_prefix([*map(_split, path)] for path in (ours[:-1], theirs)))
-        for start in range(1, same + 1) if any_depth else ():
+        for start in () if is_cautious else range(1, same + 1):
             if not ours[start].isdigit():
                 for texts in _with_wildcards(ours[start:], theirs[start:]):
                     pattern, template = (f"**.{text}".rstrip(".") for text in texts)

@@ -138,6 +138,6 @@ def _routes(pairing: Pairing, source: Side, target: Side) -> list[Route]:
 
 def _drafts(routes: list[Route]) -> Iterator[Entries]:
     """From the shortest to the most exact."""
-    yield short_entries(routes, any_depth=True)
-    yield short_entries(routes, any_depth=False)
+    yield short_entries(routes, is_cautious=False)
+    yield short_entries(routes, is_cautious=True)
     yield plain_entries(routes)

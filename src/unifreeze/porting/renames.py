@@ -107,9 +107,24 @@ def _renamed(
     # `layers_0` stands for `layers.0` in a target that has only the latter.
     exact = {name for array in target for name in array.spellings}
     loose = {tokens(name): name for x in new.values() for name in x.names if name not in exact}
+    # And the new name of a whole stack stands for each of the layers that the target lists.
+    keys = set(map(tokens, exact))
+    stacks = {
+        tokens(name): name
+        for i, x in new.items()
+        if source[i].layers and keys.isdisjoint(map(tokens, x.names))
+        for name in x.names
+    }
 
     def respelt(array: LayerArray) -> LayerArray:
-        more = filter(None, (loose.get(tokens(name)) for name in array.spellings))
+        own = list(map(tokens, array.spellings))
+        unnumbered = (
+            key[:at] + key[at + 1 :]
+            for key in (own if stacks else ())
+            for at, token in enumerate(key)
+            if isinstance(token, int)
+        )
+        more = filter(None, (*map(loose.get, own), *map(stacks.get, unnumbered)))
         return replace(array, spellings=(*array.spellings, *more))
 
     return found, list(map(respelt, target)) if loose else target

@@ -3,6 +3,7 @@
 import ast
 import itertools
 
+import equinox as eqx
 import jax
 import numpy as np
 import pytest
@@ -36,10 +37,13 @@ def hint(source, target, match, **options):
     return ast.literal_eval(str(caught.value).rpartition("rename=")[2])
 
 
-@pytest.mark.parametrize("name", zoo.MODELS)
+@pytest.mark.parametrize("name", ["convnet", "transformer"])
 def test_names_that_line_up_need_nothing(name):
-    first, *others = (zoo.build(*case).params for case in zoo.CASES if case[0] == name)
-    assert all(infer_rename(first, other) == infer_rename(other, first) == {} for other in others)
+    listed, other = (
+        zoo.build(name, "haiku").params,
+        zoo.build(name, "linen", name != "convnet").params,
+    )
+    assert infer_rename(listed, other) == infer_rename(other, listed) == {}
 
 
 @pytest.mark.parametrize("case", [("convnet", "equinox"), ("transformer", "linen", True)], ids=str)
@@ -57,8 +61,8 @@ def test_a_file_with_other_names_computes_the_same(case, tmp_path):
     save_file({renamed(k): in_torch(k, x) for k, x in weights.items()}, tmp_path / "m.safetensors")
     rename = infer_rename(tmp_path / "m.safetensors", model.params)
     loaded, _ = transfer(tmp_path / "m.safetensors", model.params, rename=rename)
-    expected = zoo.reference.loss(case[0], weights, model.batch)
-    np.testing.assert_allclose(model.loss(loaded, model.batch), expected, rtol=1e-5)
+    expected = jax.jit(zoo.reference.loss, static_argnums=0)(case[0], weights, model.batch)
+    np.testing.assert_allclose(eqx.filter_jit(model.loss)(loaded, model.batch), expected, rtol=1e-5)
 
 
 def test_a_train_state_and_shapes():

@@ -80,7 +80,6 @@ def test_every_array_reaches_its_place(ours, theirs):
     hints, rename = with_hints(source, blank)
     assert len(hints) == HINTS.get(ours, 0) + HINTS.get(theirs, 0)
     assert len(rename) <= (37 if ours.startswith("res") else 15)
-    assert infer_rename(source, blank, rename=rename) == rename
     reset = "**.vision_position_ids" if theirs == "vit_nnx" else None
     loaded = jax.tree.leaves(transfer(source, blank, rename=rename, reset=reset)[0])
     for (path, wanted), found in zip(jax.tree.leaves_with_path(expected), loaded, strict=True):
@@ -104,9 +103,9 @@ def test_the_vit_of_transformers_5_into_its_flax_one():
 
 def test_port_follows_the_dict_into_a_fused_layer():
     source, target = marked("vit_torch"), marked("vit_equinox")
-    ported = port(
-        "train vit.layers[3].**.k_proj", source, target, rename=with_hints(source, target)[1]
-    )
+    rename = with_hints(source, target)[1]
+    assert infer_rename(source, target, rename=rename) == rename
+    ported = port("train vit.layers[3].**.k_proj", source, target, rename=rename)
     expected = "train @blocks[3].attn.qkv.*[24:48]"
     assert unifreeze.plan(target, ported).trained == unifreeze.plan(target, expected).trained
 

@@ -87,9 +87,10 @@ def test_a_spec_leaves_a_peft_model(tuned):
     assert_means(tuned, ported, "train **.modules_to_save.default.weight[0]")
 
 
-@pytest.mark.filterwarnings("ignore:.*lora_")
 def test_the_saved_copy_is_what_fills_a_plain_model(tuned):
-    loaded, _ = transfer(tuned, bert(), rename=infer_rename(tuned, bert()))
+    rename = infer_rename(tuned, bert())
+    with pytest.warns(SpecWarning, match="has adapters"):
+        loaded, _ = transfer(tuned, bert(), rename=rename)
     tokens = torch.arange(6)[None]
     torch.testing.assert_close(loaded(tokens).logits, tuned(tokens).logits)
 

@@ -46,11 +46,8 @@ class _Effect(NamedTuple):
     is_right: bool
 
 
-def short_entries(routes: Sequence[Route], *, is_cautious: bool) -> dict[str, str | list[str]]:
-    """Entries that take each array along its route.
-
-    Cautious ones do not start with `**`, nor end in a number that could be taken for a stack's.
-    """
+def short_entries(routes: Sequence[Route], *, any_depth: bool) -> dict[str, str | list[str]]:
+    """Entries that take each array along its route. With `any_depth`, they may start with `**`."""
     fixed = {
         key: value for key, value in plain_entries(routes).items() if not isinstance(value, str)
     }
@@ -60,7 +57,7 @@ def short_entries(routes: Sequence[Route], *, is_cautious: bool) -> dict[str, st
     chosen: list[_Entry] = []
     while (wrong := next(search.wrong(chosen), None)) is not None:
         keys, now = {entry.key for entry in chosen}, search.outcome(chosen)
-        options = [entry for entry in _options(routes[wrong], is_cautious) if entry.key not in keys]
+        options = [entry for entry in _options(routes[wrong], any_depth) if entry.key not in keys]
         gains = {entry: search.gain(entry, now) for entry in options}
         best = min(options, key=lambda entry: (-gains[entry], entry.cost), default=None)
         if best is None or gains[best] <= 0:
@@ -86,8 +83,8 @@ def plain_entries(routes: Iterable[Route]) -> dict[str, str | list[str]]:
 
 def _is_in_a_layer(route: Route) -> bool:
     """Whether an entry for its layer will do, which also takes the running statistics along."""
-    ends = {path[-1] if path[1:] else None for path in (route.source, route.target or ())}
-    return ends in ({"weight"}, {"bias"})
+    ends = {path[1:][-1:] for path in (route.source, route.target or ())}
+    return ends in ({("weight",)}, {("bias",)})
 
 
 def _layers(route: Route) -> tuple[str, str]:
@@ -169,11 +166,12 @@ def _stronger(first: _Effect, second: _Effect) -> _Effect:
     return max(first, second)
 
 
-def _options(route: Route, is_cautious: bool) -> Iterator[_Entry]:
+def _options(route: Route, any_depth: bool) -> Iterator[_Entry]:
     """The entries that take one array to its place, from the widest to the most exact."""
     source, target = route.source, route.target or ()
     stops = range(len(source) + (not _is_in_a_layer(route)))
-    if is_cautious and route.stored and source[stops[-1] - 1].isdigit():
+    if route.stored and source[stops[-1] - 1].isdigit():
+        # `transfer` could take a last number for a position along an axis of the arrays beside it.
         stops = range(len(source), len(source) + 1)
     for stop in stops[-1:] if any(route.brackets) else stops:
         if (theirs := _without_end(target, _key(source[stop:]))) is None:
@@ -181,7 +179,7 @@ def _options(route: Route, is_cautious: bool) -> Iterator[_Entry]:
         ours = source[:stop]
         yield from (_Entry(*texts, route.brackets) for texts in _with_wildcards(ours, theirs))
         same = len(common_prefix([*map(_split, path)] for path in (ours[:-1], theirs)))
-        for start in () if is_cautious else range(1, same + 1):
+        for start in range(1, same + 1) if any_depth else ():
             if not ours[start].isdigit():
                 for texts in _with_wildcards(ours[start:], theirs[start:]):
                     pattern, template = (f"**.{text}".rstrip(".") for text in texts)

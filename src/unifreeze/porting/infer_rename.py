@@ -1,7 +1,7 @@
 """The `rename` argument of `transfer`, worked out from two models' names and shapes."""
 
 import os
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 from unifreeze.errors import MismatchError, SpecError
@@ -14,7 +14,7 @@ from unifreeze.porting.numbering import runs_are_blocks
 from unifreeze.porting.pools import Pool
 from unifreeze.porting.renames import in_common_terms
 from unifreeze.porting.verify import Outcome, Side
-from unifreeze.view.paths import dotted
+from unifreeze.view.paths import Path, dotted
 from unifreeze.weights.files import read_checkpoint
 from unifreeze.weights.model import Model
 from unifreeze.weights.rename import Renames, checked
@@ -56,7 +56,8 @@ def infer_rename(
         line up already.
     """
     given: Entries = {old: new if new[1:] else new[0] for old, new in checked(rename).items()}
-    models = _opened(source, source_backend, "source"), _opened(target, backend, "target")
+    wanted = Model(_read(target), backend, "target")
+    models = Model(_read(source, wanted.names), source_backend, "source"), wanted
     ours, theirs = map(Side, models, arrays_alike(models[0].outline, [models[1].outline]))
     if _lines_up(ours, theirs, given):
         return given
@@ -74,9 +75,8 @@ def infer_rename(
     raise MismatchError(f"the arrays correspond, but no rename was found that says so: {fault}.")
 
 
-def _opened(model: Any, backend: str | None, what: str) -> Model:
-    tree = read_checkpoint(model) if isinstance(model, (str, os.PathLike)) else model
-    return Model(tree, backend, what)
+def _read(model: Any, like: Iterable[Path] = ()) -> Any:
+    return read_checkpoint(model, like) if isinstance(model, (str, os.PathLike)) else model
 
 
 def _lines_up(source: Side, target: Side, rename: Renames) -> bool:
@@ -138,6 +138,6 @@ def _routes(pairing: Pairing, source: Side, target: Side) -> list[Route]:
 
 def _drafts(routes: list[Route]) -> Iterator[Entries]:
     """From the shortest to the most exact."""
-    yield short_entries(routes, is_cautious=False)
-    yield short_entries(routes, is_cautious=True)
+    yield short_entries(routes, any_depth=True)
+    yield short_entries(routes, any_depth=False)
     yield plain_entries(routes)

@@ -196,6 +196,13 @@ def test_an_entry_for_one_layer_displaces_one_for_all(form):
     assert_gives({"h": form(layers)}, {"layers": form(layers[::3])}, rename=rename)
 
 
+def test_a_list_inside_a_stack_keeps_its_own_numbers():
+    blocks = [block() for _ in range(4)]
+    source = {"layers": stack([{"mlp": [x["up"], x["down"]], "norm": x["norm"]} for x in blocks])}
+    rename = {"layers.*.mlp.0": "layers.*.up", "layers.*.mlp.1": "layers.*.down"}
+    assert_gives(source, {"layers": blocks}, rename=rename)
+
+
 def test_a_scanned_cycle_goes_out_to_listed_layers():
     layers = [block() for _ in range(6)]
     cycle = {"layers": {"local": stack(layers[::2]), "global": stack(layers[1::2])}}

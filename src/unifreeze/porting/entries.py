@@ -170,9 +170,6 @@ def _options(route: Route, any_depth: bool) -> Iterator[_Entry]:
     """The entries that take one array to its place, from the widest to the most exact."""
     source, target = route.source, route.target or ()
     stops = range(len(source) + (not _is_in_a_layer(route)))
-    if route.stored and source[stops[-1] - 1].isdigit():
-        # `transfer` could take a last number for a position along an axis of the arrays beside it.
-        stops = range(len(source), len(source) + 1)
     for stop in stops[-1:] if any(route.brackets) else stops:
         if (theirs := _without_end(target, _key(source[stop:]))) is None:
             continue

@@ -131,14 +131,8 @@ def _as_listed(
         if matched := matching(path, spellings, shared):
             as_stored[path] = matched
             continue
-        numbers = [int(x) for x in segments(path) if x.isascii() and x.isdecimal() and len(x) < 19]
-        for i, part in enumerate(parts):
-            for option in _places(part, with_unknown=bool(numbers)):
-                trials = itertools.product(set(numbers) or [0], repeat=len(option))
-                names = [_numbered(spellings[i], part, option, trial) for trial in trials]
-                if matching(path, names, shared):
-                    places[i] |= {axis: depth for depth, axis in option}
-                    break
+        for i, option in _with_numbers(path, spellings, parts, shared).items():
+            places[i] |= {axis: depth for depth, axis in option}
     listed = {i: list(_layers(found[i], parts[i], places[i])) for i in places}
     for path, matched in as_stored.items():
         for i in listed.keys() & matched:
@@ -150,20 +144,43 @@ def _as_listed(
     return [layer for i, offer in enumerate(found) for layer in listed.get(i, [offer])]
 
 
-def _places(part: ModelArray, with_unknown: bool) -> Iterator[_Places]:
-    """Where numbers can go in its path, the fewest first.
+def _with_numbers(
+    path: str, spellings: Sequence[Sequence[Path]], parts: Sequence[ModelArray], shared: Path
+) -> dict[int, _Places]:
+    """The arrays that `path` matches once they have numbers, and where those go."""
+    numbers = {int(x) for x in segments(path) if x.isascii() and x.isdecimal() and len(x) < 19}
+    found = {}
+    for places_in in (_in_stacks, _along_another_axis) if numbers else (_in_stacks,):
+        for i, part in enumerate(parts):
+            for option in places_in(part):
+                trials = itertools.product(numbers or [0], repeat=len(option))
+                if matching(
+                    path, [_numbered(spellings[i], part, option, x) for x in trials], shared
+                ):
+                    found[i] = option
+                    break
+        if found:
+            break
+    return found
 
-    A number that the user wrote out may also count along the first axis that no stack has.
-    """
+
+def _in_stacks(part: ModelArray) -> Iterator[_Places]:
+    """Where the numbers of its stacks' layers can go in its path, the fewest first."""
     known = [(stack.depth, stack.axis) for stack in part.stacks]
-    options = [x for n in range(len(known)) for x in itertools.combinations(known, n + 1)]
-    yield from options
+    for count in range(len(known)):
+        yield from itertools.combinations(known, count + 1)
     if len(part.stacks) == 1:
         yield from (((depth, known[0][1]),) for depth in part.stacks[0].other_depths)
-    free = [axis for axis in range(len(part.shape)) if axis not in dict(known).values()]
-    if with_unknown and free:
-        for depth in range(max((depth for depth, _ in known), default=0) + 1, len(part.path) + 1):
-            yield from ((*option, (depth, free[0])) for option in [(), *options])
+
+
+def _along_another_axis(part: ModelArray) -> Iterator[_Places]:
+    """The same with one more number, which counts along the first axis that no stack has."""
+    taken = {stack.axis for stack in part.stacks}
+    first = max((stack.depth for stack in part.stacks), default=0) + 1
+    for axis in [axis for axis in range(len(part.shape)) if axis not in taken][:1]:
+        for depth in range(first, len(part.path) + 1):
+            for option in [(), *_in_stacks(part)]:
+                yield (*option, (depth, axis))
 
 
 def _numbered(

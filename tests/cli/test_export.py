@@ -80,3 +80,23 @@ def test_port_takes_layouts(run, layout, cut):
     argv = ["port", "train c_proj.weight[0]", "gpt2.npz", "flax.npz"]
     assert "either way round" in run(*argv).err
     assert run(*argv, "--layout", f"c_proj={layout}").out == f"train c_proj.weight{cut}\n"
+
+
+def test_a_copy_of_a_table_is_tuned_with_it(run, weights):
+    base = weights | {"lm_head.weight": weights["embed.weight"].copy()}
+    save_file(base, "b.safetensors")
+    unifreeze.save("embed", weights | {"embed.weight": weights["embed.weight"] + 1}, "train embed")
+    assert run("export", "b.safetensors", "embed", "out.safetensors", "--strict").code == 0
+    assert_moved("out.safetensors", base, "embed.weight", "lm_head.weight")
+
+
+def test_a_layout_says_where_the_outputs_of_a_square_layer_are(run):
+    fused = {"c_attn.weight": np.arange(16, dtype="f").reshape(4, 4)}
+    save_file(fused, "b.safetensors")
+    k, v = np.split(fused["c_attn.weight"], 2, 1)
+    unifreeze.save("kv", {"k": {"kernel": k + 1}, "v": {"kernel": v + 1}}, "train **")
+    argv = ["export", "b.safetensors", "kv", "out.safetensors"]
+    argv += ["--rename", "c_attn[:2]=k", "--rename", "c_attn[2:]=v"]
+    assert "which axis" in run(*argv).err
+    assert run(*argv, "--layout", "c_attn=same").code == 0
+    assert_moved("out.safetensors", fused, "c_attn.weight")

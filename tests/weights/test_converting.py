@@ -171,6 +171,7 @@ def test_one_layer_of_a_stack_comes_from_elsewhere():
     source = {"layers": stack([a, b, c]), "other": other}
     report = assert_gives(source, {"layers": stack([a, other, c])}, rename={"other": "layers.1"})
     assert "layers.up.weight[1]" in report.unused
+    assert_gives(source, {"h": stack([a, other, c])}, rename={"layers": "h", "other": "h.1"})
 
 
 def test_a_number_in_an_entry_is_meant_as_written():
@@ -194,6 +195,60 @@ def test_an_entry_for_one_layer_displaces_one_for_all(form):
     layers = [block() for _ in range(4)]
     rename = {"h": "layers", "h.3": "layers.1"}
     assert_gives({"h": form(layers)}, {"layers": form(layers[::3])}, rename=rename)
+
+
+@pytest.mark.parametrize("name", ["fc", "fc1"])
+@pytest.mark.parametrize("form", [list, stack])
+def test_layers_are_not_mixed_in_silence(name, form):
+    def model(depth, name):
+        return {"layers": form([{name: dense(3, 7), "down": dense(7, 3)} for _ in range(depth)])}
+
+    inner = {f"layers.*.{name}": "layers.*.up"}
+    with pytest.raises(SpecError, match="in its old layer"):
+        transfer(model(4, name), model(2, "up"), rename={"layers.3": "layers.1"} | inner)
+    swap = {"layers.0": "layers.1", "layers.1": "layers.0"}
+    with pytest.warns(SpecWarning, match="in its old layer"):
+        transfer(model(2, name), model(2, "up"), rename=swap | inner)
+
+
+def test_the_digit_in_a_name_displaces_nothing():
+    source, target = {"enc": {"x1": dense()}, "a": dense()}, {"dec": {"x1": dense()}}
+    with pytest.raises(SpecError, match="sends both"):
+        transfer(source, target, rename={"enc": "dec", "a": "dec.x1"})
+
+
+def test_all_arrays_of_a_stack_are_numbered_from_one_layer():
+    layers = [{"norm": {"scale": random(4)}, "moe": dense(4, 5)} for _ in range(4)]
+    target = {"layers": stack(layers[1:])}
+    assert_gives(
+        {f"block{i}": layers[i] for i in (1, 2, 3)},
+        target,
+        rename={f"block{i}": f"layers.{i}" for i in (1, 2, 3)},
+    )
+    del layers[0]["moe"]
+    with pytest.raises(MismatchError, match=r"moe.bias\[0\]"):
+        transfer({"layers": layers}, target)
+
+
+def test_a_convolutions_outputs():
+    weight = random(8, 8, 1)
+    target = {"a": {"kernel": weight[:4].T}, "b": {"kernel": weight[4:].T}}
+    assert_gives({"conv.weight": weight}, target, rename={"conv[:4]": "a", "conv[4:]": "b"})
+    with pytest.raises(SpecError, match="counts down"):
+        transfer({"conv.weight": weight}, target, rename={"conv[3::-1]": "a", "conv[4:]": "b"})
+
+
+def test_a_conv1d_is_split_beside_another_that_is_the_other_way_round():
+    fused, mlp = dense(4, 8), dense(4, 16)
+    source = {
+        f"{name}.{own}": layer[key]
+        for name, layer in {"c_attn": fused, "c_fc": mlp}.items()
+        for own, key in {"weight": "kernel", "bias": "bias"}.items()
+    }
+    k, v = (jax.tree.map(lambda x, i=i: x[..., i : i + 4], fused) for i in (0, 4))
+    assert_gives(
+        source, {"k": k, "v": v, "c_fc": mlp}, rename={"c_attn[:4]": "k", "c_attn[4:]": "v"}
+    )
 
 
 def test_a_list_inside_a_stack_keeps_its_own_numbers():
@@ -257,6 +312,7 @@ def test_kernels_with_their_heads_first():
     rename = {"**.q_proj": "**.q_einsum"}
     assert_gives(source, gemma, rename=rename)
     assert_gives(gemma, source, rename=backwards(rename))
+    assert_gives({"q": {"w": heads}}, {"q": {"kernel": heads.swapaxes(0, 1)}})
     unnamed = {"proj": {"weight": query}}, {"proj": {"kernel": heads}}
     with pytest.raises(MismatchError, match="Say 'heads_first'"):
         transfer(*unnamed)

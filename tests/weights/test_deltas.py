@@ -132,3 +132,20 @@ def test_the_file_has_slices_in_the_order_of_the_trainable_half(saved, spec):
     halves = unifreeze.partition(jax.tree.map(jnp.asarray, model(seed=1)), spec)
     found = load_file(saved(halves, spec))["layers.kernel"]
     np.testing.assert_array_equal(found, halves[0]["layers"]["kernel"])
+
+
+def test_only_what_is_frozen_must_be_in_the_base(saved):
+    params = tuned(model(), "train head")
+    base = model() | {"head": {"kernel": np.ones((6, 1000), "f")}, "pooler": model()["head"]}
+    rounded = jax.tree.map(lambda x: x.astype(jnp.bfloat16).astype("f"), params)
+    for now in (params, rounded):
+        assert_equal(restore(saved(now, "train head", base=base), model())["head"], now["head"])
+    named = {name: {"weight": np.ones((2, 3), "f")} for name in ("body", "head")}
+    assert saved(named, "train head", base=named, backend="haiku").exists()
+
+
+def test_two_heads_go_onto_a_base_that_has_only_their_shapes(saved):
+    both = model() | {"value": model(seed=1)["head"]}
+    files = [saved(both, "train head"), saved(both, "train value")]
+    base = jax.eval_shape(lambda: both) | {"layers": both["layers"]}
+    assert_equal(restore(files, base, may_differ="head, value"), both)

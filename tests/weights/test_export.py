@@ -210,6 +210,19 @@ def test_ties_are_those_of_like(exported):
         exported(untied | {"head": {"kernel": -table.T}}, like, rename=rename)
 
 
+def test_a_table_that_like_holds_twice_is_written_twice(exported):
+    table, tuned = random(5, 3), {"embed": {"embedding": random(5, 3)}}
+    like = {"embed.weight": table, "lm_head.weight": table.copy()}
+    assert_same_bits(exported(tuned, like), dict.fromkeys(like, tuned["embed"]["embedding"]))
+    for params, other in [
+        (tuned, like | {"lm_head.weight": -table}),
+        (tuned, jax.tree.map(np.zeros_like, like)),
+        (tuned | {"head": {"kernel": random(3, 5)}}, like),
+    ]:
+        with pytest.raises(MismatchError, match=r"like has:\n  lm_head.weight"):
+            exported(params, other)
+
+
 def test_a_padded_vocabulary_is_cut_back_only_if_asked(exported):
     like = {"head.weight": random(5, 3)}
     params = transfer(like, {"head": {"kernel": random(3, 8)}}, grow="head")[0]

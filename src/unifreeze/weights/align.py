@@ -1,10 +1,10 @@
 """Which piece of the source belongs to which of the target, by their names."""
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from unifreeze.errors import SpecError
+from unifreeze.errors import SpecError, warn
 from unifreeze.regions.intervals import Layer
 from unifreeze.view.paths import Path, dotted
 from unifreeze.weights.keys import Key, key_of
@@ -31,7 +31,7 @@ def align(
     source: Sequence[ModelArray],
     target: Sequence[ModelArray],
     rename: Renames | None,
-    layouts: Mapping[int, Declared] | None = None,
+    layout_of: Callable[[Pair], Declared | None] = lambda pair: None,
     converted: Container[int] = (),
     undone: Container[int] = (),
 ) -> list[Pair]:
@@ -51,11 +51,10 @@ def align(
             landed.add(claim.offer)
             pair, entry = Pair(claim.piece, piece), offered[claim.offer].entry
             if entry and any(entry.brackets):
-                declared = (layouts or {}).get(piece.part)
-                pair = with_outputs(pair, entry.brackets, source, target, declared)
+                pair = with_outputs(pair, entry.brackets, source, target, layout_of(pair))
             pairs.append(pair)
     if rename:
-        _refuse_idle_entries(offered, landed)
+        _check_entries(offered, landed)
         if twice := overlapping(target, [pair.target for pair in pairs]):
             raise SpecError(f"rename fills '{twice[0].text(target)}' from several entries")
     return list(dict.fromkeys(pairs))
@@ -123,7 +122,7 @@ def _brackets(offer: Offer) -> str | None:
 
 
 def _numbers_written(offer: Offer) -> int:
-    return sum(isinstance(token, int) for token in offer.entry.target_key) if offer.entry else 0
+    return offer.entry.layer_numbers if offer.entry else 0
 
 
 def _best(
@@ -185,17 +184,18 @@ def _around_renamed_layers(offered: list[Offer], parts: Sequence[ModelArray]) ->
     for offer in offered:
         part = parts[offer.piece.part]
         keys = [key for key in map(key_of, offer.names) if key in places] if places else []
-        if not keys or offer.entry or offer.piece.layers or part.stack is None:
+        if not keys or offer.piece.layers or part.stack is None:
             yield offer
             continue
         for k in range(part.shape[part.stack]):
             names = ((*key[: places[key]], k, *key[places[key] :]) for key in keys)
             layer = offer.piece.inside(Layer(part.stack, k))
-            yield Offer(layer, tuple(tuple(map(str, name)) for name in names))
+            yield offer._replace(piece=layer, names=tuple(tuple(map(str, x)) for x in names))
 
 
-def _refuse_idle_entries(offered: Sequence[Offer], landed: set[int]) -> None:
+def _check_entries(offered: Sequence[Offer], landed: set[int]) -> None:
     busy = {entry.text for i in landed if (entry := offered[i].entry)}
+    mixed: dict[tuple[str, str], str] = {}
     for i, (_, names, entry, overruled) in enumerate(offered):
         if entry and entry.text not in busy:
             raise SpecError(
@@ -203,9 +203,14 @@ def _refuse_idle_entries(offered: Sequence[Offer], landed: set[int]) -> None:
                 f"'{dotted(names[0])}'; unifreeze.paths(target) lists what is there."
                 + of_brackets(dotted(names[0]))
             )
-        if entry and overruled and i not in landed:
-            raise SpecError(
+        if entry and overruled:
+            problem = (
                 f"rename: {entry.text!r} reaches further than {overruled.text!r}, and so leaves "
-                f"'{dotted(names[0])}' in its old layer, unused. Only one entry applies to an "
-                "array: give this one an entry that has both its new layer and its new name."
+                f"'{dotted(names[0])}' in its old layer. Only one entry applies to an array: give "
+                "this one an entry that has both its layer's number and its new name."
             )
+            if i not in landed:
+                raise SpecError(problem)
+            mixed.setdefault((entry.text, overruled.text), problem)
+    for problem in mixed.values():
+        warn(problem)

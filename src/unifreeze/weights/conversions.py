@@ -29,6 +29,12 @@ Functions = Mapping[int, Sequence[tuple[Region, Callable[..., Any]]]]
 Problems = dict[str, list[str]]
 """Paths, by what is wrong with them."""
 
+# For arrays whose axes were permuted for the question, so that its own words would mislead.
+_EITHER_WAY = (
+    "it fits either way round. Say 'same' if both sides have its outputs on the same axis, and else "
+    "'transposed'. Say it in layouts={selector: ...}"
+)
+
 
 class Conversion(NamedTuple):
     """What fills one piece of the target: a move of one source, or a function of several."""
@@ -118,7 +124,8 @@ def find_conversions(
             try:
                 found = _fitting(decider, pair, question, allowed)
             except Doubt as doubt:
-                found = str(doubt)
+                is_turned = any(x and list(x) != sorted(x) for x in question.orders)
+                found = _EITHER_WAY if is_turned else str(doubt)
         if isinstance(found, Conversion):
             conversions.append(found)
         else:
@@ -207,9 +214,11 @@ def _misfit(
         return f"{problem}, once cut. Check the brackets in rename="
     if pair.target.part in allowed.resize:
         problem += ", which are not two square grids after the same prefix tokens"
-    if is_named_for_positions(part.path) and grid_of(ours.shape, theirs.shape):
-        return problem + advice(["resize"])
-    return problem + advice([way for way in ("grow", "shrink") if fits(declared, way)])
+    ways = [way for way in ("grow", "shrink") if fits(declared, way)]
+    if is_named_for_positions(part.path) and (grid := grid_of(ours.shape, theirs.shape)):
+        # With no prefix tokens, it may be the positions of a text.
+        ways = ["resize", *ways] if grid.prefix == 0 else ["resize"]
+    return problem + advice(ways)
 
 
 @functools.cache

@@ -89,7 +89,12 @@ class Decider:
             question = question._replace(declared=None)
         if not (options := plausible(question)):
             return None if declared else heads_first(question)
-        return _agreed(question, options) or _doubt(as_weights(question) or question, options)
+        if move := _agreed(question, options):
+            return move
+        # Heads that come first look like layers on another axis.
+        if all(x.stack_axes for x in options) and isinstance(move := heads_first(question), Move):
+            return move
+        return _doubt(as_weights(question) or question, options)
 
     def _with_evidence(self, question: Question, side: int) -> Stored:
         """One side, with what the other pairs have shown about it."""

@@ -1,6 +1,6 @@
 """A file that `save` wrote, lined up with a base: what it changes, and what it expects there."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import jax
@@ -24,6 +24,7 @@ from unifreeze.weights.progress import Advance
 from unifreeze.weights.rename import Renames
 from unifreeze.weights.report import listed
 from unifreeze.weights.sliced import mask_of, put
+from unifreeze.weights.ties import for_copies
 from unifreeze.weights.windows import LazyArray, Window, narrowed, whole
 
 
@@ -38,6 +39,7 @@ class Pairing:
         rename: Renames | None,
         layouts: Mapping[int, Declared],
         is_backwards: bool = False,
+        ignored: Container[int] = (),
     ) -> None:
         """If it `is_backwards`, `rename` goes from the base's paths to those of the saved model."""
         self.records, self.base = records, base
@@ -45,22 +47,23 @@ class Pairing:
         if rename:
             self.parts = _with_stacks(self.parts)
         if is_backwards:
-            # What lands on one array together is its copies, and all get its new values.
-            found = align(base.parts, self.parts, rename, undone=range(len(base.parts)))
+            found = align(base.parts, self.parts, rename, lambda x: layouts.get(x.source.part))
             pairs = [Pair(pair.target, pair.source) for pair in found]
+            pairs += for_copies(pairs, self.parts, base)
         else:
-            pairs = align(self.parts, base.parts, rename, layouts)
+            pairs = align(self.parts, base.parts, rename, lambda x: layouts.get(x.target.part))
+        pairs = [pair for pair in pairs if pair.source.part not in ignored]
         self.pairs = [x for x in pairs if base.parts[x.target.part].purpose != "transient"]
         self.conversions, problems = find_conversions(
             self.pairs, self.parts, base.parts, layouts, Allowed(), lambda fitting: ""
         )
-        self.name, self._misfits = name, misfits(problems)
+        self.name, self.misfits = name, misfits(problems)
         moves = (x.inverse() for x in self.conversions if isinstance(x.how, Move))
         self._from_base = by_target(list(moves))
 
     def require_fit(self, problem: str, may_have_more: bool = False) -> None:
         """Raise unless the two have the same layers and statistics, or the base `may_have_more`."""
-        parts, base, sections = self.parts, self.base.parts, list(self._misfits)
+        parts, base, sections = self.parts, self.base.parts, list(self.misfits)
         unknown = unpaired(base, [pair.target for pair in self.pairs])
         more = [piece.text(base) for piece in unknown if base[piece.part].can_train]
         if more and not may_have_more:
@@ -79,8 +82,7 @@ class Pairing:
             raise MismatchError("\n\n".join([problem, *sections]))
         if more:
             warn(
-                f"the model in {self.name} did not have these, so they keep the base's values. If "
-                f"one is a copy of a tied weight, rename it to that weight:\n{listed(more)}"
+                f"the model in {self.name} lacked these, so they stay as they are:\n{listed(more)}"
             )
         if state:
             warn(f"the base has no place for this state in {self.name}:\n{listed(state)}")
@@ -104,6 +106,8 @@ class Pairing:
         found = []
         for i, record in enumerate(self.records):
             if not any(record.digests) or i not in self._from_base:
+                continue
+            if all(x.source.lies_in(may_differ, base) for x in self._from_base[i]):
                 continue
             ways = alternatives(self._from_base[i])
             for array, conversions in zip(self.in_base(i), ways, strict=True):

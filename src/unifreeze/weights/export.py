@@ -42,6 +42,7 @@ from unifreeze.weights.select import (
     choose_whole,
 )
 from unifreeze.weights.tensor_file import Tensor
+from unifreeze.weights.ties import for_copies
 from unifreeze.weights.windows import LazyArray, Window
 
 
@@ -104,11 +105,12 @@ def export(
     larger = ours.by_part(choose_whole(ours.outline, shrink, "shrink", "params"))
     declared = ours.by_part(choose_layouts(ours.outline, layouts, "params"))
 
-    pairs = [
-        Pair(pair.target, pair.source)
-        for pair in align(parts, ours.parts, rename, declared, undone={*functions, *kept})
-        if not pair.source.lies_in(kept, parts) and _can_go_back(pair, parts, ours.parts)
-    ]
+    undone = {*functions, *kept}
+    loaded = align(parts, ours.parts, rename, lambda x: declared.get(x.target.part), undone=undone)
+    pairs = [Pair(x.target, x.source) for x in loaded if _can_go_back(x, parts, ours.parts)]
+    left = spare(ours.parts, [pair.source for pair in pairs])
+    pairs += for_copies(pairs, ours.parts, theirs)
+    pairs = [pair for pair in pairs if not pair.target.lies_in(kept, parts)]
     bookkeeping, counters = _bookkeeping(pairs, theirs)
     pairs += [pair for pair in bookkeeping if not pair.target.lies_in(kept, parts)]
     computed, moved = by_functions(pairs, parts, functions)
@@ -116,7 +118,6 @@ def export(
     conversions += computed
     if twice := overlapping(parts, [pair.target for pair in pairs]):
         raise SpecError(f"rename fills '{twice[0].text(parts)}' of like from several entries")
-    left = spare(ours.parts, [pair.source for pair in pairs])
     unused = ordered(piece.text(ours.parts) for piece in left)
     own = {*kept, *counters, *(j for j, x in enumerate(parts) if file and x.purpose == "transient")}
     unfilled = [

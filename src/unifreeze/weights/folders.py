@@ -56,8 +56,8 @@ class Destination(NamedTuple):
     others: Mapping[Path, Path]
     """The files to copy, by their places in the folder."""
 
-    def write(self, tensors: Sequence[Tensor], metadata: Mapping[str, str] | None = None) -> None:
-        """Write everything or nothing. `metadata` is for files that get none from `like`."""
+    def write(self, tensors: Sequence[Tensor]) -> None:
+        """Write everything or nothing."""
         check_tensors(tensors)
         form = self.form
         if form.places and (odd := form.places.keys() ^ {tensor.name for tensor in tensors}):
@@ -65,7 +65,7 @@ class Destination(NamedTuple):
         if self.is_file:
             first, *rest = list(form.metadata.values()) or [{}]
             shared = {key: x for key, x in first.items() if all(m.get(key) == x for m in rest)}
-            writing.write(self.path, tensors, shared or metadata)
+            writing.write(self.path, tensors, shared)
             return
         shards: dict[str, list[Tensor]] = {name: [] for name in form.shards}
         for tensor in tensors:
@@ -78,7 +78,7 @@ class Destination(NamedTuple):
             if form.index_file:
                 _write_index(draft / form.index_file.name, form.index_file, tensors)
             for name, held in shards.items():
-                write_tensors(draft / name, held, form.metadata.get(name) or metadata)
+                write_tensors(draft / name, held, form.metadata.get(name))
         there = _files(self.path, *(_real(source.parent) for source in form.sources))
         if old := [x.as_posix() for x in there if _is_old(self.path, x, form)]:
             warn(

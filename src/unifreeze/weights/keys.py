@@ -1,6 +1,7 @@
 """Paths with their numbers set apart, so that the ways to spell a number line up."""
 
 import functools
+import itertools
 
 from unifreeze.view.node import number
 from unifreeze.view.paths import Path
@@ -12,6 +13,15 @@ Key = tuple[str | int, ...]
 @functools.lru_cache(maxsize=2**16)
 def key_of(path: Path) -> Key:
     return tuple(token for segment in path for token in _tokens(segment))
+
+
+def numbers_in(key: Key) -> list[int]:
+    return [token for token in key if isinstance(token, int)]
+
+
+def numbered_steps(key: Key) -> set[Key]:
+    """Each number, with what comes before it."""
+    return {step for step in itertools.pairwise(key) if isinstance(step[1], int)}
 
 
 def unnumbered(key: Key) -> Key:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from unifreeze.errors import SpecError
 from unifreeze.regions.intervals import Layer
 from unifreeze.view.paths import Path, common_prefix, dotted
-from unifreeze.weights.keys import Key, key_of, unnumbered
+from unifreeze.weights.keys import Key, key_of, numbered_steps, numbers_in, unnumbered
 from unifreeze.weights.model import ModelArray
 from unifreeze.weights.pieces import Piece
 from unifreeze.weights.rename import Renames, applied, checked, matching, segments
@@ -33,13 +33,25 @@ class Entry(NamedTuple):
     """Its place in the dict."""
 
     @property
-    def picks_a_layer(self) -> bool:
-        """Whether its source path has a number of its own."""
-        return any(isinstance(token, int) for token in key_of(segments(self.source)))
+    def source_key(self) -> Key:
+        return key_of(segments(self.source))
 
     @property
     def target_key(self) -> Key:
         return key_of(segments(self.target))
+
+    @property
+    def layer_numbers(self) -> int:
+        """How many numbers of layers its target path writes out. That of a lone `fc1` is none."""
+        if numbers_in(self.source_key):
+            return len(numbers_in(self.target_key))
+        return sum(map(str.isdecimal, segments(self.target)))
+
+    def undoes(self, other: "Entry") -> bool:
+        """Whether its wildcards carry over the number of a layer that `other` renumbers."""
+        old, new = numbers_in(other.source_key), numbers_in(other.target_key)
+        is_carried = not numbered_steps(other.source_key) <= numbered_steps(self.source_key)
+        return bool(new) and old != new and is_carried
 
 
 class Offer(NamedTuple):
@@ -48,7 +60,7 @@ class Offer(NamedTuple):
     """The most exact first."""
     entry: Entry | None = None
     overruled: Entry | None = None
-    """An entry that picks its layer, but lost to one that reaches further."""
+    """An entry that renumbers its layer, but lost to one that reaches further."""
 
 
 def offers(
@@ -218,7 +230,6 @@ def _renamed(
             renamed.append(offer)
             continue
         winners, losers = chosen[i]
-        lost = next((entries[x][0] for x in losers if entries[x][0].picks_a_layer), None)
         for winner in winners:
             targets = entries[winner.entry]
             for k, entry in enumerate(targets):
@@ -228,7 +239,7 @@ def _renamed(
                         f"reaches down to '{dotted(offer.names[0])}'. A layer of a list or a "
                         "stack is a dotted number, as in 'layers.5'."
                     )
-                overruled = None if entry.picks_a_layer else lost
+                overruled = next(filter(entry.undoes, (entries[x][0] for x in losers)), None)
                 renamed.append(
                     Offer(offer.piece, winner.names[k :: len(targets)], entry, overruled)
                 )

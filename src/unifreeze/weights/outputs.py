@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from unifreeze.backends.layouts import LayerType, Stored
 from unifreeze.backends.registry import backend_of_family
@@ -10,7 +10,7 @@ from unifreeze.errors import SpecError
 from unifreeze.planning.indexing import OutOfRange, axis_runs
 from unifreeze.regions.intervals import Intervals
 from unifreeze.spec.parser import parse_selection
-from unifreeze.spec.syntax import Index
+from unifreeze.spec.syntax import Index, Slice
 from unifreeze.weights.model import ModelArray
 from unifreeze.weights.options import Declared, Question, plausible
 from unifreeze.weights.pieces import Outputs, Pair, Piece
@@ -31,36 +31,43 @@ def with_outputs(
     sides = (source, target)
     options = list(itertools.starmap(Pair, itertools.product(*map(_cuts, pair, brackets, sides))))
 
-    def fits_as_declared(option: Pair) -> bool:
-        ours, theirs = map(as_stored, option, sides)
-        return bool(plausible(Question(ours, theirs, declared)))
+    def narrowed(word: Declared | None) -> list[Pair]:
+        def is_ordinary(option: Pair) -> bool:
+            ours, theirs = map(as_stored, option, sides)
+            return any(not x.unsupported for x in plausible(Question(ours, theirs, word)))
 
-    tests: list[Callable[[Pair], bool]] = [
-        lambda option: option.source.size(source) == option.target.size(target),
-        lambda option: not any(map(_cuts_a_stack, option, sides)),
-    ]
-    if declared:
-        tests.append(fits_as_declared)
-    for test in tests:
-        options = list(filter(test, options)) or options
-    if len(options) > 1 and tests[0](options[0]):
-        side = int(len({option.source for option in options}) == 1)
+        tests = [
+            lambda option: option.source.size(source) == option.target.size(target),
+            lambda option: not any(map(_cuts_a_stack, option, sides)),
+            is_ordinary,
+        ]
+        left = options
+        for test in tests:
+            left = (list(filter(test, left)) or left) if left[1:] else left
+        return left
+
+    first, *others = found = narrowed(declared)
+    if others and first.source.size(source) == first.target.size(target):
+        side = int(len({option.source for option in found}) == 1)
         part = sides[side][pair[side].part]
+        words = [repr(word) for word in ("same", "transposed", "conv") if len(narrowed(word)) == 1]
+        say = f"Say {' or '.join(words)} in layouts=, or leave" if words else "Leave"
         raise SpecError(
             f"rename: nothing says which axis of '{part}' {part.shape} counts the outputs "
-            f"{brackets[side]}. Say 'same' or 'transposed' in layouts=, or leave the brackets out "
-            "and cut it in convert=."
+            f"{brackets[side]}. {say} the brackets out and cut it in convert=."
         )
-    return options[0]
+    return first
 
 
-def picked_outputs(brackets: str, length: int) -> Intervals:
+def _picked(brackets: str, length: int) -> Intervals:
     """The positions that `brackets` pick of `length` outputs. Empty if they do not fit."""
     [index] = parse_selection(brackets).selectors[0].steps
     assert isinstance(index, Index)
     item, *more = index.items
     if more:
         raise SpecError(f"rename: {brackets} has several axes, but brackets count only outputs")
+    if isinstance(item, Slice) and item.step < 0:
+        raise SpecError(f"rename: {brackets} counts down, but only convert= reorders outputs")
     try:
         return axis_runs(item, length)
     except OutOfRange:
@@ -97,7 +104,9 @@ def as_ordinary_matrix(
     if axes[matrix[layout.order == "in_out"]] != piece.outputs.axes[0]:
         order[matrix[0]], order[matrix[1]] = matrix[1], matrix[0]
     name = backend_of_family(layout.family).weight_name or layout.name
-    layout = layout._replace(name=name, category="matrix", may_be_reversed=False)
+    layout = layout._replace(
+        name=name, category="matrix", layer="linear", typed=True, may_be_reversed=False
+    )
     return Stored(layout, tuple(shape[k] for k in order)), tuple(order)
 
 
@@ -114,7 +123,7 @@ def _cuts(piece: Piece, brackets: str | None, parts: Sequence[ModelArray]) -> li
     for own in dict.fromkeys(_output_axes(as_stored(piece, parts))):
         whole = tuple(axes[k] for k in own)
         lengths.append(math.prod(part.shape[axis] for axis in whole))
-        if runs := picked_outputs(brackets, lengths[-1]):
+        if runs := _picked(brackets, lengths[-1]):
             found.append(piece._replace(outputs=Outputs(whole, runs)))
     if not found:
         count = f" {lengths[0]}" if lengths else ""

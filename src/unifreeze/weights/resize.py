@@ -9,7 +9,7 @@ import numpy as np
 from unifreeze.backends.layouts import Shape
 from unifreeze.view.paths import Path, dotted
 
-_POSITIONS = re.compile(r"(?<![a-z])(?:pos|posembed|position|positional|positions)(?![a-z])", re.I)
+_POSITIONS = re.compile(r"position|pos_?emb|(?<![a-z])pos(?![a-z])", re.IGNORECASE)
 # A class token, a distillation token and registers.
 _MOST_PREFIX_TOKENS = 16
 # The slope of the cubic at one cell's distance, as in OpenCV and PyTorch.

@@ -17,6 +17,7 @@ from unifreeze.weights.formats import READABLE
 from unifreeze.weights.halves import whole_model
 from unifreeze.weights.manifest import SavedArray
 from unifreeze.weights.model import Model
+from unifreeze.weights.pieces import unpaired
 from unifreeze.weights.progress import progress
 from unifreeze.weights.report import listed
 from unifreeze.weights.sliced import mask_of, taken
@@ -52,8 +53,8 @@ def save(
         params: The model in any framework, a train state, or the tuple `(trainable, frozen)`.
         spec: What was trained.
         backend: The framework of plain dicts, in place of a guess.
-        base: The model that the fine-tuning started from, in any form that `restore` takes, or the
-            path of its checkpoint. If a frozen weight has moved from it, nothing is written.
+        base: The model that the fine-tuning started from, its halves, or the path of a checkpoint
+            with the same names. If a frozen weight has moved from it, nothing is written.
     """
     file = writing.destination(path)
     model = Model(whole_model(params), backend, "model")
@@ -74,7 +75,7 @@ def save(
                 raise SpecError(f"'{part}' is {array.dtype}, which the file cannot hold; cast it")
             arrays[record.name] = taken(saved, array)
     if base is not None:
-        _require_unmoved(records, values, base)
+        _require_unmoved(records, values, base, backend)
     with progress("saving", sum(array.nbytes for array in values)) as advance:
         for i, (record, array) in enumerate(zip(records, values, strict=True)):
             if not (record.saved and record.saved.whole):
@@ -92,21 +93,28 @@ def _tensor(name: str, array: LazyArray) -> Tensor:
     return Tensor(name, array.shape, array.dtype, parts)
 
 
-def _require_unmoved(records: Sequence[SavedArray], values: Sequence[LazyArray], base: Any) -> None:
+def _require_unmoved(
+    records: Sequence[SavedArray], values: Sequence[LazyArray], base: Any, backend: str | None
+) -> None:
+    parts = [record.part for record in records]
     if isinstance(base, (str, os.PathLike)):
-        tree = read_checkpoint(base, [name for record in records for name in record.part.names])
-    else:
-        tree = whole_model(base)
-    pairing = Pairing("the model", records, Model(tree, None, "base"), None, {})
-    pairing.require_fit(
-        "the model (the source) does not fit its base (the target), so nothing was saved. Pass the "
-        "model as it was when training began, with the same names and shapes."
+        base, backend = read_checkpoint(base, [x for part in parts for x in part.names]), None
+    saved = {i for i, record in enumerate(records) if record.saved and record.saved.whole}
+    pairing = Pairing(
+        "", records, Model(whole_model(base), backend, "base"), None, {}, ignored=saved
     )
+    missing = unpaired(parts, [pair.source for pair in pairing.pairs])
+    paths = [x.text(parts) for x in missing if x.part not in saved and parts[x.part].can_train]
+    if sections := pairing.misfits + [f"The base lacks these:\n{listed(paths)}"] * bool(paths):
+        problem = (
+            "the model (the source) does not fit its base (the target), so nothing was saved. If "
+            "it takes rename=, layouts= or more to load that base, pass what transfer gave instead."
+        )
+        raise MismatchError("\n\n".join([problem, *sections]))
     moved = [
         str(record.part)
         for i, (record, array) in enumerate(zip(records, values, strict=True))
-        if not (record.saved and record.saved.whole)
-        and any(_has_moved(record, array, before) for before in pairing.in_base(i))
+        if any(_has_moved(record, array, before) for before in pairing.in_base(i))
     ]
     if moved:
         raise MismatchError(
@@ -117,17 +125,26 @@ def _require_unmoved(records: Sequence[SavedArray], values: Sequence[LazyArray],
 
 
 def _has_moved(record: SavedArray, array: LazyArray, before: LazyArray) -> bool:
-    """A cast to bfloat16 is no move, since `restore` takes that for the same base."""
-    dtypes = {array.dtype, before.dtype}
-    common = min(dtypes, key=lambda dtype: dtype.itemsize)
-    if len(dtypes) > 1 and common.itemsize < 4 and jnp.issubdtype(common, jnp.floating):
-        common = jnp.dtype(jnp.bfloat16)
     trained = mask_of(record.saved, array.shape)
     for window in before.layers(record.part.layer_axis):
         now, then, free = (x.read(window) for x in (array, before, trained))
         axis = next((axis for axis, length in enumerate(now.shape) if length > 1), 0)
         for chunk in chunks(whole(now.shape), axis, now.itemsize):
-            a, b = (x[(*chunk, ...)].astype(common, copy=False) for x in (now, then))
-            if not ((a == b) | ((a != a) & (b != b)) | free[(*chunk, ...)]).all():
+            a, b, is_trained = (x[(*chunk, ...)] for x in (now, then, free))
+            differs = (a != b) & ~is_trained
+            if differs.any() and not _is_a_cast(a[differs], b[differs]):
                 return True
     return False
+
+
+def _is_a_cast(a: np.ndarray, b: np.ndarray) -> bool:
+    """Whether one has the other's values in bfloat16 or float32, which is the same base."""
+    if not jnp.issubdtype(a.dtype, jnp.floating):
+        return False
+    a, b = a.astype(np.float64), b.astype(np.float64)
+    with np.errstate(over="ignore"):
+        return any(
+            np.array_equal(x.astype(np.float32).astype(dtype), y, equal_nan=True)
+            for dtype in (jnp.bfloat16, np.float32)
+            for x, y in ((a, b), (b, a))
+        )

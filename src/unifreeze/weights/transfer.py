@@ -108,7 +108,7 @@ def transfer(
     # Random state and caches stay the target's own, and are copied only if it has none.
     empty = {j for j, x in enumerate(parts) if x.purpose == "transient" and not theirs.has_value(j)}
 
-    pairs = align(ours.parts, parts, rename, declared, converted=functions)
+    pairs = align(ours.parts, parts, rename, lambda x: declared.get(x.target.part), functions)
     used = [pair.source for pair in pairs]
     left = spare(ours.parts, used)
     unused = ordered(piece.text(ours.parts) for piece in left)

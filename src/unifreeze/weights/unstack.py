@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from unifreeze.errors import SpecError
 from unifreeze.regions.intervals import Layer
-from unifreeze.weights.keys import Key
+from unifreeze.weights.keys import Key, numbered_steps
 from unifreeze.weights.model import ModelArray
 from unifreeze.weights.pieces import Piece
 
@@ -21,7 +21,7 @@ class Named(NamedTuple):
     piece: Piece
     keys: Sequence[Key]
     written: Key | None = None
-    """The target path of the entry that renamed it. A number in that is meant as it stands."""
+    """The target path of the entry that renamed it."""
 
 
 class Member(NamedTuple):
@@ -51,7 +51,10 @@ def unstack(
         families = _families(left, listed, count) if left else {}
         # The axis of a stack is one on which all of its arrays have the same length.
         common: dict[tuple[Key, str], set[tuple[int, int]]] = {}
-        for i, roots in families:
+        lowest: dict[Key, int] = {}
+        for (i, roots), family in families.items():
+            for root, numbers in zip(roots, zip(*family, strict=True), strict=True):
+                lowest[root] = min(*numbers, lowest.get(root, numbers[0]))
             part = parts[left[i].piece.part]
             axes = set(enumerate(part.shape))
             for root in roots:
@@ -59,7 +62,9 @@ def unstack(
         readings = defaultdict(list)
         for (i, roots), family in families.items():
             stack = _Stack(left[i].piece, parts, family, listed, listed_parts)
-            if reading := stack.reading(roots, [common[x, stack.part.purpose] for x in roots]):
+            if reading := stack.reading(
+                roots, lowest, [common[x, stack.part.purpose] for x in roots]
+            ):
                 readings[i].append(reading)
         for i, choices in readings.items():
             complete, layers = max(choices, key=lambda choice: choice[0])
@@ -131,7 +136,7 @@ class _Stack:
         self.known = [axis for axis in known if axis is not None and axis in self.free]
 
     def reading(
-        self, roots: _Roots, common: Sequence[set[tuple[int, int]]]
+        self, roots: _Roots, lowest: Mapping[Key, int], common: Sequence[set[tuple[int, int]]]
     ) -> tuple[bool, dict[Piece, list[Member]]] | None:
         """Whether the family has just as many arrays as it has layers, and those of each layer."""
         axes: list[int] = []
@@ -140,7 +145,7 @@ class _Stack:
             numbers = sorted({numbers[k] for numbers in self.family})
             possible = {(a, n) for a, n in common[k] if a in self.free and a not in axes}
             known = next((axis for axis in self.known if axis not in axes), None)
-            if (found := self._axis(root, numbers, possible, known)) is None:
+            if (found := self._axis(root, numbers, lowest[root], possible, known)) is None:
                 return None
             axes.append(found[0])
             firsts.append(numbers[0] if found[1] else 0)
@@ -155,7 +160,12 @@ class _Stack:
         return is_complete, layers
 
     def _axis(
-        self, root: Key, numbers: list[int], possible: set[tuple[int, int]], known: int | None
+        self,
+        root: Key,
+        numbers: list[int],
+        lowest: int,
+        possible: set[tuple[int, int]],
+        known: int | None,
     ) -> tuple[int, bool] | None:
         """The axis that `numbers` count along, and whether they fill it from end to end."""
         fits = sorted(axis for axis, length in possible if length == len(numbers))
@@ -163,11 +173,13 @@ class _Stack:
         adds_up = bool(fits) and sum(self.member_sizes) == self.size
         if known is not None and known not in fits and not adds_up:
             return known, False
-        steps = {pair for written in self.written for pair in itertools.pairwise(written)}
-        is_literal = any((*root[-1:], number) in steps for number in numbers)
-        if is_literal and known is None:
-            known = self.free[0]  # As for a number in an entry's source path.
-        if fits and numbers[-1] - (0 if is_literal else numbers[0]) < len(numbers):
+        steps = set().union(*map(numbered_steps, self.written))
+        is_written = [(*root[-1:], number) in steps for number in numbers]
+        if any(is_written) and known is None:
+            known = next(iter(self.free), None)  # As for a number in an entry's source path.
+        # A run may be numbered from 1, but not one that an entry has taken the first layer from.
+        first = 0 if any(is_written) and not all(is_written) else lowest
+        if fits and numbers[-1] - first < len(numbers):
             return self._one_of(fits, known), True
         if not self.written:
             return None

@@ -98,5 +98,5 @@ def test_a_layout_says_where_the_outputs_of_a_square_layer_are(run):
     argv = ["export", "b.safetensors", "kv", "out.safetensors"]
     argv += ["--rename", "c_attn[:2]=k", "--rename", "c_attn[2:]=v"]
     assert "which axis" in run(*argv).err
-    assert run(*argv, "--layout", "c_attn=same").code == 0
+    assert run(*argv, "--layout", "{k,v}=same").code == 0
     assert_moved("out.safetensors", fused, "c_attn.weight")

@@ -237,13 +237,15 @@ def test_a_module_as_like_gives_what_save_pretrained_writes(device, tmp_path):
     twins.assert_close(twins.logits_of(loaded), twins.logits_of(module), 1e-6)
 
 
-def test_the_command_warns_of_rounding_in_words_that_fit_it(tmp_path, capsys):
+def test_the_command_rounds_to_the_base_as_export_does(tmp_path):
     base, delta = tmp_path / "base", tmp_path / "delta.safetensors"
     module, rename = twins.small("llama").bfloat16(), twins.LLAMA | twins.HEAD
     module.save_pretrained(base)
     params, _ = unifreeze.transfer(base, twins.decoder_shapes(module.config), rename=rename)
-    unifreeze.save(delta, nudged(params, "train head"), "train head")
-    export_by_command(base, delta, tmp_path / "out", rename)
-    warning = capsys.readouterr().err
-    assert "rounded" in warning and "lm_head.weight" in warning
-    assert r"\n" not in warning and "cast only what is frozen" not in warning
+    unifreeze.save(delta, tuned := nudged(params, "train head"), "train head")
+    export_by_command(base, delta, tmp_path / "out", rename, "--strict")
+    unifreeze.export(tmp_path / "own", tuned, base, rename=rename)
+    out, own, old = (
+        (tmp_path / x / "model.safetensors").read_bytes() for x in ("out", "own", "base")
+    )
+    assert out == own != old

@@ -130,7 +130,7 @@ def test_the_axis_of_outputs_is_not_guessed():
         experts = {"gate": {"kernel": stored[..., :2]}, "up": {"kernel": stored[..., 2:]}}
         return {"experts": experts, "router": {"kernel": source["router"]["weight"].T}}
 
-    with pytest.raises(SpecError, match=r"nothing says which axis of 'experts.gate_up_proj'"):
+    with pytest.raises(SpecError, match=r"'same' if it is axis 2, or 'transposed' if it is axis 1"):
         transfer(source, target(fused), rename=rename)
     assert_gives(source, target(fused), rename=rename, layouts={"experts": "same"})
     assert_gives(source, target(fused.mT), rename=rename, layouts={"experts": "transposed"})
@@ -226,8 +226,19 @@ def test_all_arrays_of_a_stack_are_numbered_from_one_layer():
         rename={f"block{i}": f"layers.{i}" for i in (1, 2, 3)},
     )
     del layers[0]["moe"]
-    with pytest.raises(MismatchError, match=r"moe.bias\[0\]"):
+    with pytest.raises(MismatchError, match=r"own values:\n  layers.moe.bias, layers.moe.weight"):
         transfer({"layers": layers}, target)
+
+
+@pytest.mark.parametrize("outputs", [3, 4])
+def test_a_stack_of_one_layer(outputs):
+    layer = dense(3, outputs)
+    listed = {"layers.0.weight": layer["kernel"].T, "layers.0.bias": layer["bias"]}
+    keys = jax.random.split(jax.random.key(0), 1)
+    model = nnx.Dict(layers=nnx.vmap(lambda key: nnx.Linear(3, outputs, rngs=nnx.Rngs(key)))(keys))
+    loaded = transfer(listed, model)[0]
+    np.testing.assert_array_equal(loaded.layers.kernel[0], layer["kernel"])
+    assert_gives(loaded, listed)
 
 
 def test_a_convolutions_outputs():

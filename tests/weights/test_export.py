@@ -237,8 +237,9 @@ def test_a_sum_goes_back_only_by_convert(exported):
         {"cell": {"bias": random(4)}},
         {"**.bias_ih": "**.bias", "**.bias_hh": "**.bias"},
     )
-    with pytest.raises(SpecError, match=r"sends both.*convert="):
-        exported(params, like, rename=rename)
+    for keep in (None, "**.bias_hh"):
+        with pytest.raises(SpecError, match=r"sends both.*convert=.*np.zeros_like"):
+            exported(params, like, rename=rename, keep=keep)
     found = exported(params, like, rename=rename, convert={"**.bias_hh": np.zeros_like})
     assert_same_bits(
         found, {"cell.bias_ih": params["cell"]["bias"], "cell.bias_hh": np.zeros(4, "f")}

@@ -232,9 +232,8 @@ def test_the_files_of_a_folder_follow_like(like, written, hub, out, tmp_path):
     np.savez(tmp_path / "base.npz", **arrays(1))
     for name in ("blob", "base.safetensors"):
         save_file(arrays(1), tmp_path / name)
-    prepare(out, like and tmp_path / like).write(tensors(), {"format": "pt"})
+    prepare(out, like and tmp_path / like).write(tensors())
     assert files(out) == set(written)
-    assert metadata(out / written[0])["format"] == "pt"
 
 
 def test_a_single_file_in_like_beats_its_index(hub, out):

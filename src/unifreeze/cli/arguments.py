@@ -78,7 +78,7 @@ def parser() -> argparse.ArgumentParser:
     ported.add_argument("spec", metavar="SPEC", help=_SPEC)
     ported.add_argument("source", metavar="SOURCE", help="the checkpoint that it was written for")
     ported.add_argument("target", metavar="TARGET", help=_CHECKPOINT)
-    _add_pairing_flags(ported, "the source", "the target", "the target")
+    _add_pairing_flags(ported, "the source", "the target")
 
     imported = command("import", commands.import_config)
     imported.add_argument("dialect", metavar="DIALECT", choices=DIALECTS, help=", ".join(DIALECTS))
@@ -94,7 +94,7 @@ def parser() -> argparse.ArgumentParser:
     merged.add_argument("base", metavar="BASE", help=_CHECKPOINT)
     merged.add_argument("deltas", metavar="DELTA", nargs="+", help="a file that save wrote")
     merged.add_argument("out", metavar="OUT", help="a folder, or one file ending in .safetensors")
-    _add_pairing_flags(merged, "the base", "the saved model", "the base")
+    _add_pairing_flags(merged, "the base", "the saved model")
     merged.add_argument(
         "--may-differ",
         metavar="SELECTORS",
@@ -104,7 +104,7 @@ def parser() -> argparse.ArgumentParser:
     return top
 
 
-def _add_pairing_flags(command: argparse.ArgumentParser, old: str, new: str, selected: str) -> None:
+def _add_pairing_flags(command: argparse.ArgumentParser, old: str, new: str) -> None:
     command.add_argument(
         "--rename",
         metavar="OLD=NEW",
@@ -120,5 +120,5 @@ def _add_pairing_flags(command: argparse.ArgumentParser, old: str, new: str, sel
         type=_layout,
         action="append",
         default=[],
-        help=f"how layers of {selected} are stored: {', '.join(LAYOUTS)}; may be repeated",
+        help=f"how layers of {new} are stored: {', '.join(LAYOUTS)}; may be repeated",
     )

@@ -59,7 +59,8 @@ def _words(
         return
     if not move.is_in_order:
         yield "transposed"
-    elif move.shape != move.source_shape:
+    lengths = tuple if move.is_in_order else sorted
+    if lengths(move.shape) != lengths(move.source_shape):
         yield "reshaped"
     if move.flipped:
         yield "flipped"

@@ -16,6 +16,14 @@ from unifreeze.weights.pieces import Pair, Piece, overlapping
 from unifreeze.weights.rename import Renames, of_brackets
 from unifreeze.weights.unstack import Named, unstack, without_numbers
 
+_TO_COMBINE = (
+    "To join them, give each its outputs in brackets; to compute it from both, name it in convert=."
+)
+_TO_TAKE_APART = (
+    "Say in export's convert= how to get each of them back. If the two were added up, "
+    "np.zeros_like for one of them leaves the sum to the other."
+)
+
 
 class _Claim(NamedTuple):
     """An offer that answers to a name of the target. The least of several is the best."""
@@ -33,7 +41,7 @@ def align(
     rename: Renames | None,
     layout_of: Callable[[Pair], Declared | None] = lambda pair: None,
     converted: Container[int] = (),
-    undone: Container[int] = (),
+    undone: Container[int] | None = None,
 ) -> list[Pair]:
     """A source can have several targets, and a target that is tied or `converted` several sources.
 
@@ -41,13 +49,15 @@ def align(
     `undone` may share a target too, since an export is told how to get each of them back.
     """
     offered = list(_around_renamed_layers(offers(source, target, rename), source))
+    advice = _TO_COMBINE if undone is None else _TO_TAKE_APART
     landed, seen, pairs = set(), set(), []
     for piece, claims in _claims(offered, source, target):
         if piece.part in converted and piece in seen:
             continue  # A function gets a tied array once.
         seen.add(piece)
-        may_share = piece.part in converted or any(x.piece.part in undone for x in claims)
-        for claim in _best(claims, offered, source, target[piece.part], may_share):
+        is_undone = any(x.piece.part in (undone or ()) for x in claims)
+        refusal = None if piece.part in converted or is_undone else advice
+        for claim in _best(claims, offered, source, target[piece.part], refusal):
             landed.add(claim.offer)
             pair, entry = Pair(claim.piece, piece), offered[claim.offer].entry
             if entry and any(entry.brackets):
@@ -130,10 +140,11 @@ def _best(
     offered: Sequence[Offer],
     source: Sequence[ModelArray],
     part: ModelArray,
-    may_share: bool,
+    refusal: str | None,
 ) -> list[_Claim]:
     """An entry displaces a match by name, and one that writes out a layer's number displaces one
-    that carries it over. Entries for other outputs do not compete.
+    that carries it over. Entries for other outputs do not compete. Other rivals are an error
+    that ends in `refusal`, or if that is `None` they all count.
     """
     if (best := min(claims)).is_by_name:
         return [best]
@@ -149,14 +160,13 @@ def _best(
         rivals = [
             other
             for other in others
-            if other.source_name in (0, first.source_name if may_share else 0)
+            if other.source_name in (0, 0 if refusal else first.source_name)
             and (other.target_name == first.target_name or not part.statistic)
         ]
-        if rivals and not may_share:
+        if rivals and refusal:
             raise SpecError(
                 f"rename sends both '{first.piece.text(source)}' and "
-                f"'{rivals[0].piece.text(source)}' to '{part}'. To join them, give each its "
-                "outputs in brackets; to compute it from both, name it in convert=."
+                f"'{rivals[0].piece.text(source)}' to '{part}'. {refusal}"
             )
         chosen += [first, *rivals]
     return sorted(chosen, key=lambda x: entry.number if (entry := offered[x.offer].entry) else 0)

@@ -31,8 +31,8 @@ Problems = dict[str, list[str]]
 
 # For arrays whose axes were permuted for the question, so that its own words would mislead.
 _EITHER_WAY = (
-    "it fits either way round. Say 'same' if both sides have its outputs on the same axis, and else "
-    "'transposed'. Say it in layouts={selector: ...}"
+    "it fits either way round. Say 'same' if both sides have its outputs on the same axis, and "
+    "else 'transposed'. Say it in layouts={selector: ...}"
 )
 
 
@@ -216,8 +216,8 @@ def _misfit(
         problem += ", which are not two square grids after the same prefix tokens"
     ways = [way for way in ("grow", "shrink") if fits(declared, way)]
     if is_named_for_positions(part.path) and (grid := grid_of(ours.shape, theirs.shape)):
-        # With no prefix tokens, it may be the positions of a text.
-        ways = ["resize", *ways] if grid.prefix == 0 else ["resize"]
+        may_be_of_text = grid.prefix == 0 and len(ours.shape) == 2
+        ways = ["resize", *ways] if may_be_of_text else ["resize"]
     return problem + advice(ways)
 
 

@@ -88,13 +88,27 @@ class Decider:
                 return heads_first(question)
             question = question._replace(declared=None)
         if not (options := plausible(question)):
-            return None if declared else heads_first(question)
+            return self._of_one_layer(question) or (None if declared else heads_first(question))
         if move := _agreed(question, options):
             return move
         # Heads that come first look like layers on another axis.
         if all(x.stack_axes for x in options) and isinstance(move := heads_first(question), Move):
             return move
         return _doubt(as_weights(question) or question, options)
+
+    def _of_one_layer(self, question: Question) -> Move | str | None:
+        """The answer if one side is a stack of a single layer, and the other is that layer."""
+        side = int(len(question.target.shape) > len(question.source.shape))
+        (layout, shape), sides = question.sides[side], list(question.sides)
+        if shape[:1] != (1,) or len(shape) != len(question.shapes[1 - side]) + 1:
+            return None
+        sides[side] = Stored(layout.of_one_layer(0, 1), shape[1:])
+        found = self._answer(Question(sides[0], sides[1]), question.declared, question.allowed)
+        if not isinstance(found, Move):
+            return found
+        if side:
+            return found._replace(joined=((), *found.joined))
+        return found._replace(factors=((), *found.factors))
 
     def _with_evidence(self, question: Question, side: int) -> Stored:
         """One side, with what the other pairs have shown about it."""

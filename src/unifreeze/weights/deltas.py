@@ -23,6 +23,7 @@ from unifreeze.weights.pieces import Pair, Piece, spare, unpaired
 from unifreeze.weights.progress import Advance
 from unifreeze.weights.rename import Renames
 from unifreeze.weights.report import listed
+from unifreeze.weights.select import choose_layouts
 from unifreeze.weights.sliced import mask_of, put
 from unifreeze.weights.ties import for_copies
 from unifreeze.weights.windows import LazyArray, Window, narrowed, whole
@@ -37,25 +38,32 @@ class Pairing:
         records: Sequence[SavedArray],
         base: Model,
         rename: Renames | None,
-        layouts: Mapping[int, Declared],
+        layouts: Mapping[str, Declared] | None,
         is_backwards: bool = False,
         ignored: Container[int] = (),
     ) -> None:
-        """If it `is_backwards`, `rename` goes from the base's paths to those of the saved model."""
+        """If it `is_backwards`, `rename` and `layouts` are those that loaded the base into it."""
         self.records, self.base = records, base
         self.parts = [record.part for record in records]
         if rename:
             self.parts = _with_stacks(self.parts)
         if is_backwards:
-            found = align(base.parts, self.parts, rename, lambda x: layouts.get(x.source.part))
+            said = _declared(self.parts, layouts)
+            found = align(base.parts, self.parts, rename, lambda x: said.get(x.target.part), (), ())
             pairs = [Pair(pair.target, pair.source) for pair in found]
             pairs += for_copies(pairs, self.parts, base)
+            declared = {
+                pair.target.part: word if isinstance(word, str) else (word[1], word[0])
+                for pair in pairs
+                if (word := said.get(pair.source.part))
+            }
         else:
-            pairs = align(self.parts, base.parts, rename, lambda x: layouts.get(x.target.part))
+            declared = base.by_part(choose_layouts(base.outline, layouts, "the base"))
+            pairs = align(self.parts, base.parts, rename, lambda x: declared.get(x.target.part))
         pairs = [pair for pair in pairs if pair.source.part not in ignored]
         self.pairs = [x for x in pairs if base.parts[x.target.part].purpose != "transient"]
         self.conversions, problems = find_conversions(
-            self.pairs, self.parts, base.parts, layouts, Allowed(), lambda fitting: ""
+            self.pairs, self.parts, base.parts, declared, Allowed(), lambda fitting: ""
         )
         self.name, self.misfits = name, misfits(problems)
         moves = (x.inverse() for x in self.conversions if isinstance(x.how, Move))
@@ -132,7 +140,7 @@ class Delta:
         file: Path,
         base: Model,
         rename: Renames | None,
-        layouts: Mapping[int, Declared],
+        layouts: Mapping[str, Declared] | None,
         is_backwards: bool,
     ) -> None:
         self.file = file
@@ -210,16 +218,29 @@ def _layers(i: int, part: ModelArray) -> tuple[list[Piece], list[Window]]:
     return [Piece(i, (Layer(axis, k),)) for k in numbers], windows
 
 
+def _shapes(parts: Sequence[ModelArray]) -> Model:
+    """The parameters of the saved model, each under the name that its tensor would have."""
+    trainable = (part for part in parts if part.can_train)
+    shapes = {dotted(x.names[0]): jax.ShapeDtypeStruct(x.shape, jnp.float32) for x in trainable}
+    return Model(shapes, None, "file")
+
+
+def _declared(
+    parts: Sequence[ModelArray], layouts: Mapping[str, Declared] | None
+) -> dict[int, Declared]:
+    if not layouts:
+        return {}
+    outline = _shapes(parts).outline
+    chosen = choose_layouts(outline, layouts, "the saved model")
+    by_name = {outline.view.leaves[leaf].address: word for leaf, word in chosen.items()}
+    return {i: by_name[part.names[0]] for i, part in enumerate(parts) if part.names[0] in by_name}
+
+
 def _with_stacks(parts: Sequence[ModelArray]) -> list[ModelArray]:
     """A file has the axis of each array's layers. Where their numbers go follows from its paths."""
-    shapes = {
-        dotted(part.path): jax.ShapeDtypeStruct(part.shape, jnp.float32)
-        for part in parts
-        if part.can_train
-    }
-    if not shapes or all(part.stack is None for part in parts):
+    if all(part.stack is None for part in parts):
         return list(parts)
-    outline = Model(shapes, None, "file").outline
+    outline = _shapes(parts).outline
     found = []
     for part in parts:
         stacks = stacks_of(outline, part.path, part.shape)

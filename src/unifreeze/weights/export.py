@@ -90,8 +90,8 @@ def export(
         source_backend: The same for `like`.
 
     Returns:
-        What was done to each array of `like`. Arrays of `params` that it has no place for are
-        `unused`, and give a warning.
+        What was done to each array of `like`. Those that keep their values are under `reset`.
+        Arrays of `params` that it has no place for are `unused`, and give a warning.
     """
     file = Path(like) if isinstance(like, (str, os.PathLike)) else None
     destination = folders.prepare(path, file)
@@ -105,8 +105,9 @@ def export(
     larger = ours.by_part(choose_whole(ours.outline, shrink, "shrink", "params"))
     declared = ours.by_part(choose_layouts(ours.outline, layouts, "params"))
 
-    undone = {*functions, *kept}
-    loaded = align(parts, ours.parts, rename, lambda x: declared.get(x.target.part), undone=undone)
+    loaded = align(
+        parts, ours.parts, rename, lambda x: declared.get(x.target.part), undone=functions
+    )
     pairs = [Pair(x.target, x.source) for x in loaded if _can_go_back(x, parts, ours.parts)]
     left = spare(ours.parts, [pair.source for pair in pairs])
     pairs += for_copies(pairs, ours.parts, theirs)

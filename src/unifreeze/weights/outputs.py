@@ -50,8 +50,10 @@ def with_outputs(
     if others and first.source.size(source) == first.target.size(target):
         side = int(len({option.source for option in found}) == 1)
         part = sides[side][pair[side].part]
-        words = [repr(word) for word in ("same", "transposed", "conv") if len(narrowed(word)) == 1]
-        say = f"Say {' or '.join(words)} in layouts=, or leave" if words else "Leave"
+        trials = {word: narrowed(word) for word in ("same", "transposed", "conv")}
+        cuts = {word: left[0][side].outputs for word, left in trials.items() if len(left) == 1}
+        words = [f"{word!r} if it is axis {cut.axes[0]}" for word, cut in cuts.items() if cut]
+        say = f"In layouts=, say {', or '.join(words)}. Or leave" if words else "Leave"
         raise SpecError(
             f"rename: nothing says which axis of '{part}' {part.shape} counts the outputs "
             f"{brackets[side]}. {say} the brackets out and cut it in convert=."

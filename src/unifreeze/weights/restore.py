@@ -21,7 +21,7 @@ from unifreeze.weights.options import Declared
 from unifreeze.weights.progress import progress
 from unifreeze.weights.rename import Renames
 from unifreeze.weights.report import listed
-from unifreeze.weights.select import Selectors, choose, choose_layouts
+from unifreeze.weights.select import Selectors, choose
 from unifreeze.weights.windows import LazyArray
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -96,9 +96,8 @@ def restored_arrays(
     files = [Path(paths)] if isinstance(paths, (str, os.PathLike)) else list(map(Path, paths))
     if not files:
         raise SpecError("restore needs a file that save wrote, and got an empty list")
-    declared = base.by_part(choose_layouts(base.outline, layouts, "the base"))
     excused = base.by_part(choose(base.outline, may_differ, "may_differ", "the base"))
-    deltas = [Delta(file, base, rename, declared, is_backwards) for file in files]
+    deltas = [Delta(file, base, rename, layouts, is_backwards) for file in files]
     changers = {j: [x for x in deltas if j in x.changes] for x in deltas for j in x.changes}
     changers = {j: _compatible(j, found, base) for j, found in changers.items()}
     _refuse_overlaps(changers, base)
@@ -119,7 +118,8 @@ def restored_arrays(
             f"{files[0]} does not hold these, and the base has only their shapes. Pass an "
             f"initialised base:\n{listed(blank)}"
         )
-    if rounded := [path for delta in deltas for path in delta.rounded()]:
+    rounded = [path for delta in deltas for path in delta.rounded()]
+    if rounded and not is_backwards:  # An export has the dtypes of its base on purpose.
         warn(
             "these were saved more precisely than the base holds them, and are rounded to its "
             f"dtype. To keep them exact, cast only what is frozen:\n{listed(rounded)}"

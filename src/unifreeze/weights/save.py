@@ -101,7 +101,7 @@ def _require_unmoved(
         base, backend = read_checkpoint(base, [x for part in parts for x in part.names]), None
     saved = {i for i, record in enumerate(records) if record.saved and record.saved.whole}
     pairing = Pairing(
-        "", records, Model(whole_model(base), backend, "base"), None, {}, ignored=saved
+        "", records, Model(whole_model(base), backend, "base"), None, None, ignored=saved
     )
     missing = unpaired(parts, [pair.source for pair in pairing.pairs])
     paths = [x.text(parts) for x in missing if x.part not in saved and parts[x.part].can_train]

@@ -432,6 +432,7 @@ def test_a_box_reads_only_its_own_bytes(kind, axis, tmp_path, bytes_read):
     box = tuple(
         slice(n // 4, n // 2) if i == axis else slice(0, n) for i, n in enumerate(array.shape)
     )
+    array.read_box(box)  # The first box of an .npz has the whole array's CRC checked.
     bytes_read.clear()
     assert array.read_box(box).nbytes == sum(bytes_read)
 
@@ -559,3 +560,12 @@ def test_the_model_tells_what_the_file_cannot(case, tmp_path):
     tree = (TOLD_BY_THE_FILE | TOLD_BY_THE_MODEL)[case]
     write_leaves("msgpack", tree, path := tmp_path / "model")
     assert_fills(path, tree)
+
+
+def test_a_damaged_npz_is_noticed_when_it_is_read_by_layers(tmp_path):
+    np.savez(path := tmp_path / "stack.npz", **{"layers.kernel": np.ones((3, 64, 32), "f")})
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(unifreeze.CheckpointError, match="CRC"):
+        unifreeze.transfer(path, {"layers": [{"kernel": np.zeros((64, 32), "f")} for _ in "abc"]})

@@ -426,3 +426,11 @@ def test_the_old_shards_outlive_a_failure_to_put_them_back(hub, out, monkeypatch
     with pytest.raises(OSError, match="Input/output"):
         prepare(out, hub).write(tensors())
     assert files(*out.glob(".unifreeze-old-*")) == {*SHARDS, INDEX}
+
+
+def test_a_file_that_may_not_be_weights_is_left_out_with_a_warning(hub, out):
+    (hub / "speakers.pt").write_bytes(b"voices")
+    with pytest.warns(SpecWarning, match=r"not copied.*\n.*speakers\.pt"):
+        prepare(out, hub).write(tensors())
+    with pytest.raises(CheckpointError, match="is one shard"):
+        prepare(out / SHARDS[0], hub)

@@ -23,6 +23,7 @@ _WEIGHTS = re.compile(
     r"(?!training_args\.).*\.(safetensors|bin|ckpt|ggml|gguf|h5|hdf5|mlmodel|msgpack|nemo|npz|onnx"
     r"|ort|ot|pb|pdparams|pt|pte|pth|tflite)([._](data|index|meta).*)?"
 )
+_NAMED_AS_WEIGHTS = re.compile(r"model|weight|consolidated|\.(onnx|tflite|gguf)", re.IGNORECASE)
 # A further module of sentence-transformers, such as `2_Dense`, has weights of its own.
 _MODULE = re.compile(r"[0-9]+_[A-Za-z]+")
 
@@ -55,6 +56,8 @@ class Destination(NamedTuple):
     form: _Form
     others: Mapping[Path, Path]
     """The files to copy, by their places in the folder."""
+    in_doubt: Sequence[Path] = ()
+    """The files that are left out for their format, although their names do not say weights."""
 
     def write(self, tensors: Sequence[Tensor]) -> None:
         """Write everything or nothing."""
@@ -79,6 +82,11 @@ class Destination(NamedTuple):
                 _write_index(draft / form.index_file.name, form.index_file, tensors)
             for name, held in shards.items():
                 write_tensors(draft / name, held, form.metadata.get(name))
+        if left := [x.as_posix() for x in self.in_doubt if not (self.path / x).exists()]:
+            warn(
+                f"these files were not copied to {self.path}, since they may hold the old weights. "
+                f"Copy any that the model needs for something else:\n{listed(left)}"
+            )
         there = _files(self.path, *(_real(source.parent) for source in form.sources))
         if old := [x.as_posix() for x in there if _is_old(self.path, x, form)]:
             warn(
@@ -102,11 +110,12 @@ def prepare(path: str | os.PathLike[str], like: Path | None) -> Destination:
         return Destination(file, True, form, {})
     folder = _real(path)
     _check_folder(folder, like, form)
-    others = {}
+    others, in_doubt = {}, []
     if like and like.is_dir() and form.places:
-        places = (x for x in _files(like, folder) if str(x) not in form.files)
+        places = [x for x in _files(like, folder) if str(x) not in form.files]
         others = {x: like / x for x in places if not _is_weights(like, x, form)}
-    return Destination(folder, False, form, others)
+        in_doubt = [x for x in places if x not in others and not _NAMED_AS_WEIGHTS.search(str(x))]
+    return Destination(folder, False, form, others, in_doubt)
 
 
 def _form(like: Path) -> _Form:
@@ -145,6 +154,11 @@ def _check_file(file: Path, like: Path | None, form: _Form) -> None:
             "Choose a path outside it."
         )
     _check_replaceable(file)
+    indexes = (_read_index(index) for index in file.parent.glob(f"*{_INDEX}"))
+    if any(file.name in index["weight_map"].values() for index in indexes if index):
+        raise CheckpointError(
+            f"{file} is one shard of a checkpoint. Export to its folder, or choose another path."
+        )
     if not file.exists() and has_shards(file):
         raise CheckpointError(
             f"{file} would hide the shards of that name beside it from whatever loads their "

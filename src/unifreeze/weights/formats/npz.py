@@ -6,6 +6,7 @@ import math
 import struct
 import zipfile
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -60,7 +61,8 @@ def list_npz(file: Path) -> Listing:
                 extent = (_content_start(stream, member) + len(header.text), size)
                 raw = RawArray(listed, header.shape, header.dtype, (extent,), header.fortran)
                 load = functools.partial(_read_stored, raw, member, header)
-                load_box = functools.partial(_read_box, raw)
+                check_once = functools.cache(functools.partial(_check_crc, archive, member))
+                load_box = functools.partial(_read_box, raw, check_once)
             else:
                 load, load_box = functools.partial(_read_compressed, archive, member, header), None
             dtype = header.dtype if header.dtype.isnative else header.dtype.newbyteorder("=")
@@ -107,7 +109,15 @@ def _read_stored(raw: RawArray, member: zipfile.ZipInfo, header: _Header) -> np.
     return _native(array)
 
 
-def _read_box(raw: RawArray, box: Box) -> np.ndarray:
+def _check_crc(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> None:
+    """The archive does so when the last byte is read."""
+    with archive.open(member) as content:
+        while content.read(_STEP):
+            pass
+
+
+def _read_box(raw: RawArray, check_once: Callable[[], None], box: Box) -> np.ndarray:
+    check_once()
     return _native(raw.read_box(box))
 
 

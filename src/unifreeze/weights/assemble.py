@@ -18,7 +18,16 @@ from unifreeze.weights.conversions import Conversion
 from unifreeze.weights.model import Arrays, ModelArray
 from unifreeze.weights.moves import Move
 from unifreeze.weights.pieces import Piece
-from unifreeze.weights.windows import LazyArray, Window, chunks, narrowed, shape_of, whole
+from unifreeze.weights.windows import (
+    CHUNK_BYTES,
+    LazyArray,
+    Window,
+    chunks,
+    narrowed,
+    shape_of,
+    spaced,
+    whole,
+)
 
 _Step = tuple[Move, Window, Window]
 """A move, and its windows in the source's piece and in the target's."""
@@ -129,6 +138,8 @@ class _Filler:
         array = self._source(sources[0], move)
         if window != whole(self.part.shape) or array.dtype != self.dtype:
             return None
+        if array.free_axes and not array.is_fresh and array.nbytes > CHUNK_BYTES:
+            return None  # From a device, it would be on the host twice.
         return array.take().reshape(self.part.shape)
 
     def _touching(self, window: Window) -> Iterator[Conversion]:
@@ -166,7 +177,8 @@ class _Filler:
             mask = masks and _read(masks.get(sources[0].part), sources[0], parts, ours)
             if mask is None or mask.any():
                 mask = None if mask is None or mask.all() else move.forward(mask)
-                yield theirs, move.forward(_read(array, sources[0], parts, ours)), mask
+                values = _read(array, sources[0], parts, ours)
+                yield theirs, move.forward(values if move.is_in_order else spaced(values)), mask
 
 
 def _free_axes(conversion: Conversion, parts: Sequence[ModelArray]) -> set[int]:

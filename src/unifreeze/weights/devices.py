@@ -58,9 +58,18 @@ def lazily(
     elif isinstance(value, np.ndarray) or _is_in_host_memory(value):
         free = range(len(shape))
     else:
-        is_large = math.prod(shape) * dtype.itemsize > windows.LARGE_BYTES
-        free = [stack] if isinstance(value, jax.Array) and is_large and stack is not None else []
+        free = _axes_to_cut(value, dtype.itemsize, stack) if isinstance(value, jax.Array) else []
     return LazyArray(shape, dtype, load, free, is_file, surplus)
+
+
+def _axes_to_cut(array: jax.Array, itemsize: int, stack: int | None) -> Sequence[int]:
+    """Each shape that is cut out on a device takes a compilation, so only what is large is cut."""
+    if (size := array.size * itemsize) <= windows.LARGE_BYTES:
+        return []
+    layer = size if stack is None else size // array.shape[stack]
+    if layer > windows.LARGE_BYTES and not isinstance(array, Tracer) and array.is_fully_addressable:
+        return range(array.ndim)
+    return [] if stack is None else [stack]
 
 
 def read_whole(value: Any, name: Callable[[], str]) -> np.ndarray:
@@ -133,7 +142,18 @@ def placed_like(array: Any, like: Any) -> Any:
         return array
     if isinstance(like, (np.generic, bool, int, float, complex)):
         return type(like)(array)
-    return jax.block_until_ready(jax.device_put(array, _sharding(like)))
+    placed = jax.device_put(array, _sharding(like))
+    if isinstance(array, np.ndarray) and _borrows(placed, array):
+        placed = jax.device_put(placed, may_alias=False)
+    return placed.block_until_ready()
+
+
+def _borrows(placed: jax.Array, array: np.ndarray) -> bool:
+    """Whether it lies in NumPy's memory, which a step that donates it could not use again."""
+    if any(device.platform != "cpu" for device in placed.sharding.device_set):
+        return False
+    shards = [placed] if _is_in_host_memory(placed) else [x.data for x in placed.addressable_shards]
+    return any(0 <= x.unsafe_buffer_pointer() - array.ctypes.data < array.nbytes for x in shards)
 
 
 def placed_by_layer(
@@ -145,17 +165,20 @@ def placed_by_layer(
         placed = placed_like(array.take(), like)
         advance(array.nbytes)
         return placed
+    memory = np.empty(math.prod(shape_of(layers[0])) * array.dtype.itemsize + _ALIGNMENT, np.uint8)
+    memory = memory[-memory.ctypes.data % _ALIGNMENT :]
+    # A source that must be unpacked whole is done with that before the stack takes its memory.
+    array.read_into(layers[0], np.ndarray(shape_of(layers[0]), array.dtype, memory))
     dtype = jax.dtypes.canonicalize_dtype(array.dtype)
     empty = jnp.zeros(array.shape, dtype, device=_sharding(like))
     sharding, is_committed = empty.sharding, empty.committed
     places = [shard.index for shard in empty.addressable_shards]
     shards = [shard.data for shard in empty.addressable_shards] if is_committed else [empty]
     del empty
-    memory = np.empty(math.prod(shape_of(layers[0])) * array.dtype.itemsize + _ALIGNMENT, np.uint8)
-    memory = memory[-memory.ctypes.data % _ALIGNMENT :]
     for window in layers:
         layer = np.ndarray(shape_of(window), array.dtype, memory)
-        array.read_into(window, layer)
+        if window != layers[0]:
+            array.read_into(window, layer)
         for k, place in enumerate(places):
             if met := _meeting(window, place, array.shape):
                 with jax.set_mesh(None):

@@ -9,7 +9,7 @@ from unifreeze.planning.halves import Around, Halves, Pair, are_halves, refuse_f
 from unifreeze.weights.devices import lazily, placed_by_layer
 from unifreeze.weights.progress import Advance
 from unifreeze.weights.sliced import put, taken
-from unifreeze.weights.windows import LazyArray, Surplus, Window, shape_of
+from unifreeze.weights.windows import LazyArray, Surplus, filled_by
 
 
 def whole_model(params: Any) -> Any:
@@ -64,9 +64,4 @@ def _layer_axis(pair: Pair) -> int:
 def _in_dtype(array: LazyArray, dtype: Any) -> LazyArray:
     if array.dtype == dtype:
         return array
-
-    def load(window: Window) -> np.ndarray:
-        array.read_into(window, values := np.empty(shape_of(window), dtype))
-        return values
-
-    return LazyArray(array.shape, np.dtype(dtype), load, array.free_axes, is_fresh=True)
+    return filled_by(array.read_into, array.shape, np.dtype(dtype), array.free_axes)

@@ -9,7 +9,7 @@ import numpy as np
 from unifreeze.regions.grid import as_mask
 from unifreeze.regions.intervals import Box, clip, count_before, positions
 from unifreeze.regions.region import Region
-from unifreeze.weights.windows import LazyArray, Window, in_memory, narrowed, shape_of
+from unifreeze.weights.windows import LazyArray, Window, filled_by, in_memory, narrowed, shape_of
 
 
 def taken(region: Region, array: LazyArray) -> LazyArray:
@@ -17,28 +17,33 @@ def taken(region: Region, array: LazyArray) -> LazyArray:
     if region.whole:
         return array
 
-    def rows(box: Box, start: int, stop: int) -> Iterator[np.ndarray]:
-        """These rows of one box, a run of them at a time."""
-        first, last = positions(box[0])[[start, stop - 1]].tolist()
+    def rows_into(box: Box, start: int, out: np.ndarray) -> None:
+        """The rows of one box from `start` on, a run of them at a time."""
+        first, last = positions(box[0])[[start, start + len(out) - 1]].tolist()
         around = tuple(slice(runs[0][0], runs[-1][1]) for runs in box)
         for a, b in clip(box[0], first, last + 1):
             window = narrowed(around, 0, first + a, first + b)
-            yield array.read(window)[_index(_clipped(box, window))]
+            run, out = out[: b - a], out[b - a :]
+            if run.shape == shape_of(window):
+                array.read_into(window, run)
+            else:
+                run[...] = array.read(window)[_index(_clipped(box, window))]
 
-    def load(window: Window) -> np.ndarray:
+    def load_into(window: Window, out: np.ndarray) -> None:
         start, stop = window[0].start, window[0].stop
         if len(region.boxes) == 1:
-            return np.concatenate(list(rows(region.boxes[0], start, stop)))
-        found = []
+            rows_into(region.boxes[0], start, out)
+            return
         for box, offset in _offsets(region):
-            count, row = _lengths(box)[0], math.prod(_lengths(box)[1:])
+            count, *inner = _lengths(box)
+            row = math.prod(inner)
             a, b = max(start - offset, 0), min(stop - offset, count * row)
             if a < b:
-                flat = np.concatenate(list(rows(box, a // row, -(-b // row)))).ravel()
-                found.append(flat[a % row :][: b - a])
-        return np.concatenate(found)
+                rows = np.empty((-(-b // row) - a // row, *inner), array.dtype)
+                rows_into(box, a // row, rows)
+                out[offset + a - start :][: b - a] = rows.ravel()[a % row :][: b - a]
 
-    return LazyArray(region.joined_shape, array.dtype, load, [0], is_fresh=True)
+    return filled_by(load_into, region.joined_shape, array.dtype, [0])
 
 
 def put(region: Region, joined: LazyArray, array: LazyArray | None, axis: int | None) -> LazyArray:
@@ -47,10 +52,11 @@ def put(region: Region, joined: LazyArray, array: LazyArray | None, axis: int | 
         return joined
     dtype = jnp.dtype(jnp.promote_types(array.dtype, joined.dtype)) if array else joined.dtype
 
-    def load(window: Window) -> np.ndarray:
-        values = np.zeros(shape_of(window), dtype)
+    def load_into(window: Window, values: np.ndarray) -> None:
         if array:
             array.read_into(window, values)
+        else:
+            values[...] = 0
         for box, offset in _offsets(region):
             if not all(inside := _clipped(box, window)):
                 continue
@@ -58,16 +64,18 @@ def put(region: Region, joined: LazyArray, array: LazyArray | None, axis: int | 
                 slice(count_before(runs, x.start), count_before(runs, x.stop))
                 for runs, x in zip(box, window, strict=True)
             )
-            if len(region.boxes) == 1:
+            if len(region.boxes) > 1:
+                row = math.prod(inner := _lengths(box)[1:])
+                rows = slice(offset + part[0].start * row, offset + part[0].stop * row)
+                values[_index(inside)] = joined.read((rows,)).reshape(-1, *inner)[:, *part[1:]]
+            elif all(len(runs) == 1 for runs in inside):
+                joined.read_into(part, values[_index(inside)])
+            else:
                 values[_index(inside)] = joined.read(part)
-                continue
-            row = math.prod(inner := _lengths(box)[1:])
-            flat = joined.read((slice(offset + part[0].start * row, offset + part[0].stop * row),))
-            values[_index(inside)] = flat.reshape(-1, *inner)[:, *part[1:]]
-        return values
 
-    free = range(len(region.shape)) if array else [] if axis is None else [axis]
-    return LazyArray(region.shape, dtype, load, free, is_fresh=True)
+    is_free = array or len(region.boxes) == 1
+    free = range(len(region.shape)) if is_free else [] if axis is None else [axis]
+    return filled_by(load_into, region.shape, dtype, free)
 
 
 def mask_of(region: Region | None, shape: tuple[int, ...]) -> LazyArray:

@@ -43,6 +43,20 @@ def chunks(window: Window, axis: int, itemsize: int) -> Iterator[Window]:
         yield narrowed(window, axis, first, min(first + step, stop))
 
 
+def spaced(chunk: np.ndarray) -> np.ndarray:
+    """The same values, ready to be transposed.
+
+    Rows that lie a power of two apart push each other out of the processor's cache, which makes
+    reading a column four times slower than a copy with a gap after each row.
+    """
+    if chunk.ndim < 2 or chunk.strides[-2] % 1024 or chunk.nbytes > CHUNK_BYTES:
+        return chunk
+    *outer, length = chunk.shape
+    copy = np.empty((*outer, length + 64 // chunk.itemsize), chunk.dtype)[..., :length]
+    copy[...] = chunk
+    return copy
+
+
 class Surplus:
     """What had to be loaded beyond the window that was asked for, until it has been read too."""
 
@@ -121,6 +135,21 @@ class LazyArray(ForeignArray):
             part if axis in self.free_axes else slice(0, length)
             for axis, (part, length) in enumerate(zip(window, self.shape, strict=True))
         )
+
+
+def filled_by(
+    load_into: Callable[[Window, np.ndarray], None],
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    free_axes: Collection[int],
+) -> LazyArray:
+    """The array whose windows `load_into` writes into the memory that it is given."""
+
+    def load(window: Window) -> np.ndarray:
+        load_into(window, values := np.empty(shape_of(window), dtype))
+        return values
+
+    return LazyArray(shape, dtype, load, free_axes, is_fresh=True, load_into=load_into)
 
 
 def in_memory(values: np.ndarray) -> LazyArray:

@@ -66,9 +66,13 @@ def _formats_tables(runs):
     ]
 
 
-def _llama_table(runs):
-    rows = [[x["job"], x["dtype"], *_race_cells(x["seconds"])] for x in runs]
-    return page.table(["a scanned Llama", "dtype", *_RACE], rows)
+def _llama_table(models):
+    rows = [
+        ["" if i else model, job, *_race_cells(seconds)]
+        for model, jobs in models.items()
+        for i, (job, seconds) in enumerate(jobs.items())
+    ]
+    return page.table(["scanned model", "job", *_RACE], rows)
 
 
 def _memory_table(models):
@@ -130,9 +134,7 @@ def main():
     formats = [name for name in FORMATS if name not in results["skipped"]]
     parts = {
         "formats": lambda: weights_time.one_to_one(formats, args.rounds),
-        "llama": lambda: [
-            x for dtype in ("float32", "bfloat16") for x in weights_time.llama(dtype, args.rounds)
-        ],
+        "llama": lambda: {x: weights_time.llama(x, args.rounds) for x in weights_time.LLAMAS},
         "memory": lambda: weights_memory.peaks(formats),
     }
     for part in args.parts or PARTS:

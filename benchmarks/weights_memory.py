@@ -10,6 +10,8 @@ import re
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,7 +23,8 @@ from weights_formats import FORMATS
 import unifreeze
 
 LAYERS, LAYER_BYTES, OUTPUTS = 16, 2**26, 8192
-LAST, ALL = "train layers[-1]", "train layers"
+LAST, MOST, ALL = "train layers[-1]", "train layers[1:]", "train layers"
+TRAINED = {LAST: range(LAYERS - 1, LAYERS), MOST: range(1, LAYERS), ALL: range(LAYERS)}
 
 
 class Case(NamedTuple):
@@ -45,7 +48,7 @@ def _cases(dtype, formats):
         "`save` of one layer": Case("save"),
         "`save` of one layer, from halves": Case("save", "halves"),
         "`save` of all": Case("save", spec=ALL),
-        "`save` of all but one, from halves": Case("save", "halves", spec="train layers[1:]"),
+        "`save` of all but one, from halves": Case("save", "halves", spec=MOST),
         "`save(base=model)`": Case("save on a base"),
         "`save(base=path)`": Case("save on a base", form="stack"),
         "`restore` of one layer": Case("restore"),
@@ -76,19 +79,33 @@ MODELS = {
 }
 
 
-def _arrays(form, dtype, tuned=()):
-    """A model of this form on the host. The layers that are `tuned` have other values."""
-    dtype = jnp.dtype(dtype)
-    shape = LAYER_BYTES // dtype.itemsize // OUTPUTS, OUTPUTS
-    first = np.random.default_rng(0).random(shape, np.float32).astype(dtype)
-    first = np.ascontiguousarray(first.T) if form == "torch" else first
-    bits, stack = first.view(f"u{dtype.itemsize}"), np.empty((LAYERS, *first.shape), dtype)
-    for k in range(LAYERS):
-        np.bitwise_xor(bits, k + LAYERS * (k in tuned), out=stack[k].view(bits.dtype))
+def _shapes(form, dtype):
+    shape = LAYER_BYTES // jnp.dtype(dtype).itemsize // OUTPUTS, OUTPUTS
     if form in ("stack", "halves"):
-        return {"layers.dense.kernel": stack}
-    name = "weight" if form == "torch" else "kernel"
-    return {f"layers.{k}.dense.{name}": layer for k, layer in enumerate(stack)}
+        return {"layers.dense.kernel": jax.ShapeDtypeStruct((LAYERS, *shape), dtype)}
+    name, shape = ("weight", shape[::-1]) if form == "torch" else ("kernel", shape)
+    return {f"layers.{k}.dense.{name}": jax.ShapeDtypeStruct(shape, dtype) for k in range(LAYERS)}
+
+
+def _bits(form, dtype, tuned):
+    """The bits of each layer in turn. Those that are `tuned` have other values."""
+    first = np.random.default_rng(0).random(LAYER_BYTES // jnp.dtype(dtype).itemsize, np.float32)
+    first = first.astype(dtype).view(f"u{jnp.dtype(dtype).itemsize}").reshape(-1, OUTPUTS)
+    first = np.ascontiguousarray(first.T) if form == "torch" else first
+    layer = np.empty_like(first)
+    return (np.bitwise_xor(first, k + LAYERS * (k in tuned), out=layer) for k in range(LAYERS))
+
+
+def _layers(arrays):
+    return [x for array in map(np.asarray, arrays) for x in array.reshape(-1, *array.shape[-2:])]
+
+
+def _arrays(form, dtype, tuned=()):
+    """A model of this form on the host."""
+    arrays = {name: np.empty(x.shape, x.dtype) for name, x in _shapes(form, dtype).items()}
+    for layer, bits in zip(_layers(arrays.values()), _bits(form, dtype, tuned), strict=True):
+        layer[...] = bits.view(layer.dtype)
+    return arrays
 
 
 def _model(case, tuned=()):
@@ -97,46 +114,36 @@ def _model(case, tuned=()):
 
 
 def _prepare(case, checkpoint, out):
-    """The call to measure, which gives the model that it makes, and a check of what it did."""
-    from safetensors.numpy import load_file
-
-    trained = range({LAST: LAYERS - 1, ALL: 0}.get(case.spec, 1), LAYERS)
-
-    def is_model(params, tuned=()):
-        params = unifreeze.combine(*params) if case.model == "halves" else params
-        return _equal(params, _arrays(case.model, case.dtype, tuned))
-
-    def is_saved(_):
-        saved = _arrays("listed", case.dtype, trained).values()
-        [found] = load_file(out).values()
-        layers = found.reshape(len(trained), -1, OUTPUTS)
-        return _equal(dict(enumerate(layers)), dict(enumerate([*saved][trained.start :])))
-
+    """The call to measure."""
     if case.job == "transfer":
-        arrays = _arrays(case.model, case.dtype)
-        shapes = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in arrays.items()}
         if case.format == "Orbax":
             importlib.import_module("tensorstore")
-        return lambda: unifreeze.transfer(checkpoint, shapes)[0], is_model
-    if case.job == "restore":
-        unifreeze.save(out, _model(case, trained), case.spec)
-        base = _model(case)
-        return lambda: unifreeze.restore(out, base), lambda found: is_model(found, trained)
-    params = _model(case, trained)
+        return lambda: unifreeze.transfer(checkpoint, _shapes(case.model, case.dtype))[0]
+    params = _model(case, TRAINED[case.spec])
     if case.job == "export":
-        return (
-            lambda: unifreeze.export(out, params, checkpoint),
-            lambda _: _equal(load_file(out), _arrays(case.form, case.dtype, trained)),
-        )
+        return partial(unifreeze.export, out, params, checkpoint)
+    if case.job == "restore":
+        unifreeze.save(out, params, case.spec)
+        del params
+        return partial(unifreeze.restore, out, _model(case))
     base = (checkpoint or _model(case)) if case.job == "save on a base" else None
-    return lambda: unifreeze.save(out, params, case.spec, base=base), is_saved
+    return partial(unifreeze.save, out, params, case.spec, base=base)
 
 
-def _equal(found, expected):
-    return found.keys() == expected.keys() and all(
-        np.array_equal(np.asarray(found[name]).view("u2"), x.view("u2"))
-        for name, x in expected.items()
-    )
+def _is_right(case, result, out):
+    from safetensors.numpy import load_file
+
+    tuned = () if case.job == "transfer" else TRAINED[case.spec]
+    form = case.form if case.job == "export" else case.model
+    expected = _bits(form, case.dtype, tuned)
+    if case.job.startswith("save"):
+        arrays, expected = load_file(out).values(), islice(expected, tuned.start, None)
+    else:
+        result = load_file(out) if case.job == "export" else result
+        result = unifreeze.combine(*result) if form == "halves" else result
+        arrays = [result[name] for name in _shapes(form, case.dtype)]
+    pairs = zip(_layers(arrays), expected, strict=True)
+    return all(np.array_equal(layer.view(bits.dtype), bits) for layer, bits in pairs)
 
 
 def _resident(field):
@@ -170,7 +177,7 @@ def _measure(case, checkpoint):
     device = jax.devices()[0]
     jax.jit(jnp.sin)(np.ones(4)).block_until_ready()
     with tempfile.TemporaryDirectory() as folder:
-        call, is_right = _prepare(case, checkpoint, Path(folder, "out.safetensors"))
+        call = _prepare(case, checkpoint, out := Path(folder, "out.safetensors"))
         gc.collect()
         jax.block_until_ready(jax.live_arrays())
         if stats := device.platform != "cpu" and device.memory_stats():
@@ -184,7 +191,7 @@ def _measure(case, checkpoint):
         if stats:
             peak = device.memory_stats()["peak_bytes_in_use"]
             found["device"] = peak - stats["bytes_in_use"] - made
-        if not is_right(result):
+        if not _is_right(case, result, out):
             raise SystemExit(f"{case} gives other arrays than it should")
     return {place: count / LAYER_BYTES for place, count in found.items()}
 
@@ -200,17 +207,15 @@ def peaks(formats):
     by_checkpoint = {}
     for case in sorted(cases):
         by_checkpoint.setdefault((case.form, case.format, case.dtype), []).append(case)
-    # Memory does not depend on what else runs, so a large machine takes several at once.
-    workers = max(1, min(len(os.sched_getaffinity(0)) // 2, 6))
+    # Memory does not depend on what else runs, so several are measured at once.
+    workers = min(len(os.sched_getaffinity(0)), 6)
 
     def run(form, format, dtype):
         with tempfile.TemporaryDirectory() as folder:
-            if checkpoint := form and Path(folder, "weights.safetensors").with_suffix(
-                ".safetensors" if format == "safetensors" else ""
-            ):
+            if checkpoint := form and Path(folder, "weights"):
                 FORMATS[format].write(checkpoint, _arrays(form, dtype))
             own = by_checkpoint[form, format, dtype]
-            print(f"memory: {len(own)} cases, {format} {form} {dtype}", file=sys.stderr, flush=True)
+            print("memory:", dtype, form and f"{format}, {form}", file=sys.stderr, flush=True)
             jobs = {case: processes.submit(_in_a_new_process, case, checkpoint) for case in own}
             return {case: job.result() for case, job in jobs.items()}
 

@@ -8,6 +8,7 @@ import tempfile
 import time
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,28 +17,59 @@ from weights_formats import FORMATS
 
 import unifreeze
 
-OURS = "unifreeze"
+OURS, SYNCED = "unifreeze", ", with fsync"
 TINY, REALISTIC, SWEPT = 1, 4096, 128
 COUNTS = {REALISTIC: (8, 32, SWEPT), TINY: (SWEPT, 512, 2048)}
 COUNTS |= dict.fromkeys((16, 64, 256, 1024), (SWEPT,))
 """For a size of array in KiB, how many of them a file has."""
 
-LAYERS, WIDTH, HIDDEN, KEYS, VOCABULARY = 30, 576, 1536, 192, 49_152
-BLOCK = {
-    "input_layernorm": (WIDTH,),
-    "post_attention_layernorm": (WIDTH,),
-    "self_attn.q_proj": (WIDTH, WIDTH),
-    "self_attn.k_proj": (KEYS, WIDTH),
-    "self_attn.v_proj": (KEYS, WIDTH),
-    "self_attn.o_proj": (WIDTH, WIDTH),
-    "mlp.gate_proj": (HIDDEN, WIDTH),
-    "mlp.up_proj": (HIDDEN, WIDTH),
-    "mlp.down_proj": (WIDTH, HIDDEN),
-}
-STACKS = {x: f"model.layers.{x}.{'kernel' if BLOCK[x][1:] else 'scale'}" for x in BLOCK}
+
+class Llama(NamedTuple):
+    layers: int
+    width: int
+    hidden: int
+    keys: int
+    vocabulary: int
+
+    @property
+    def block(self):
+        """The shapes of one block's weights in torch."""
+        return {
+            "input_layernorm": (self.width,),
+            "post_attention_layernorm": (self.width,),
+            "self_attn.q_proj": (self.width, self.width),
+            "self_attn.k_proj": (self.keys, self.width),
+            "self_attn.v_proj": (self.keys, self.width),
+            "self_attn.o_proj": (self.width, self.width),
+            "mlp.gate_proj": (self.hidden, self.width),
+            "mlp.up_proj": (self.hidden, self.width),
+            "mlp.down_proj": (self.width, self.hidden),
+        }
+
+    @property
+    def stacks(self):
+        """For each stack of the scanned model, torch's names for its layers."""
+        return {
+            f"model.layers.{module}.{'kernel' if shape[1:] else 'scale'}": [
+                f"model.layers.{k}.{module}.weight" for k in range(self.layers)
+            ]
+            for module, shape in self.block.items()
+        }
+
+    @property
+    def torch_shapes(self):
+        stacks = zip(self.stacks.values(), self.block.values(), strict=True)
+        outside = zip(OUTSIDE.values(), [(self.vocabulary, self.width), (self.width,)], strict=True)
+        return {name: shape for names, shape in stacks for name in names} | dict(outside)
+
+
 OUTSIDE = {
-    "model.embed_tokens.weight": ("model.embed_tokens.embedding", (VOCABULARY, WIDTH)),
-    "model.norm.weight": ("model.norm.scale", (WIDTH,)),
+    "model.embed_tokens.embedding": "model.embed_tokens.weight",
+    "model.norm.scale": "model.norm.weight",
+}
+LLAMAS = {
+    "SmolLM2-135M": Llama(30, 576, 1536, 192, 49_152),
+    "4 blocks of Llama 3.2 1B": Llama(4, 2048, 8192, 512, 8192),
 }
 
 
@@ -81,7 +113,7 @@ def _transfer(path, shapes):
 def one_to_one(names, rounds):
     """Files whose arrays have the names and layouts of the model's."""
     found = []
-    for size, count in ((size, count) for size in COUNTS for count in COUNTS[size]):
+    for size, count in ((kib, n) for kib, counts in COUNTS.items() for n in counts):
         print(f"time: {count} arrays of {size} KiB", file=sys.stderr, flush=True)
         keys = [f"layers_{i // 4}.dense_{i % 4}.kernel" for i in range(count)]
         arrays = _random(dict.fromkeys(keys, (size * 2, 128)), np.float32)
@@ -95,14 +127,10 @@ def one_to_one(names, rounds):
     return found
 
 
-def _layers(module):
-    return [f"model.layers.{k}.{module}.weight" for k in range(LAYERS)]
-
-
-def _scanned(get, stack):
+def _scanned(model, get, stack):
     """A scanned model's arrays from those that `get` gives for torch's names."""
-    params = {ours: jax.device_put(get(theirs)) for theirs, (ours, _) in OUTSIDE.items()}
-    return params | {STACKS[x]: stack([get(name) for name in _layers(x)]) for x in BLOCK}
+    params = {ours: jax.device_put(get(theirs)) for ours, theirs in OUTSIDE.items()}
+    return params | {ours: stack(list(map(get, names))) for ours, names in model.stacks.items()}
 
 
 def _stacked_on_host(layers):
@@ -114,11 +142,11 @@ def _stacked_on_device(layers):
     return jnp.stack([layer.T for layer in layers])
 
 
-def _load(path, stack):
+def _load(model, path, stack):
     from safetensors import safe_open
 
     with safe_open(path, "numpy") as file:
-        return _scanned(file.get_tensor, stack)
+        return _scanned(model, file.get_tensor, stack)
 
 
 def _transposed_on_host(stack):
@@ -129,32 +157,32 @@ def _transposed_on_device(stack):
     return np.asarray(stack.mT if stack.ndim == 3 else stack)
 
 
-def _export_by_hand(path, params, unstack, sync):
+def _export_by_hand(path, model, params, unstack, sync):
     # A new handle, since off the CPU an array keeps its copy on the host for the next round.
     params = {name: jax.device_put(x, x.sharding) for name, x in params.items()}
-    arrays = {theirs: np.asarray(params[ours]) for theirs, (ours, _) in OUTSIDE.items()}
-    for module in BLOCK:
-        arrays |= zip(_layers(module), unstack(params[STACKS[module]]), strict=True)
+    arrays = {theirs: np.asarray(params[ours]) for ours, theirs in OUTSIDE.items()}
+    for ours, names in model.stacks.items():
+        arrays |= zip(names, unstack(params[ours]), strict=True)
     FORMATS["safetensors"].write(path, arrays)
     if sync:
         with path.open("r+b") as file:
             os.fsync(file.fileno())
 
 
-def llama(dtype, rounds):
-    """A torch file with SmolLM2-135M's shapes, into a scanned model and out again."""
+def llama(title, rounds):
+    """A torch file of random bfloat16 weights, into a scanned model and out again."""
     from safetensors.numpy import load_file
 
-    print(f"time: a Llama in {dtype}", file=sys.stderr, flush=True)
-    shapes = {name: BLOCK[module] for module in BLOCK for name in _layers(module)}
-    arrays = _random(shapes | {x: shape for x, (_, shape) in OUTSIDE.items()}, jnp.dtype(dtype))
-    params = _scanned(arrays.get, _stacked_on_host)
+    print(f"time: {title}", file=sys.stderr, flush=True)
+    model = LLAMAS[title]
+    arrays = _random(model.torch_shapes, jnp.bfloat16)
+    params = _scanned(model, arrays.get, _stacked_on_host)
     with tempfile.TemporaryDirectory() as folder:
         FORMATS["safetensors"].write(like := Path(folder, "torch.safetensors"), arrays)
         loaders = {
             OURS: partial(_transfer, like, _shapes(params)),
-            "stacked on the host": partial(_load, like, _stacked_on_host),
-            "stacked on the device": partial(_load, like, _stacked_on_device),
+            "stacked on the host": partial(_load, model, like, _stacked_on_host),
+            "stacked on the device": partial(_load, model, like, _stacked_on_device),
         }
         found = {"transfer": race(loaders, params, rounds)}
 
@@ -167,13 +195,16 @@ def llama(dtype, rounds):
         def read(place):
             return load_file(Path(place.name, like.name))
 
-        for job, sync in (("export", False), ("export, with fsync by hand too", True)):
-            by_hand = partial(_export_by_hand, params=params, sync=sync)
-            writers = {
-                OURS: partial(unifreeze.export, params=params, like=like),
-                "transposed on the host": partial(by_hand, unstack=_transposed_on_host),
-                "transposed on the device": partial(by_hand, unstack=_transposed_on_device),
-            }
-            contenders = {name: partial(written, write) for name, write in writers.items()}
-            found[job] = race(contenders, arrays, rounds, read)
-    return [{"job": job, "dtype": dtype, "seconds": seconds} for job, seconds in found.items()]
+        by_hand = partial(_export_by_hand, model=model, params=params)
+        ways = {"on the host": _transposed_on_host, "on the device": _transposed_on_device}
+        writers = {OURS: partial(unifreeze.export, params=params, like=like)} | {
+            f"transposed {place}{SYNCED * sync}": partial(by_hand, unstack=unstack, sync=sync)
+            for place, unstack in ways.items()
+            for sync in (False, True)
+        }
+        contenders = {name: partial(written, write) for name, write in writers.items()}
+        found["export"] = seconds = race(contenders, arrays, rounds, read)
+    found["export, both with fsync"] = {
+        name: x for name, x in seconds.items() if name == OURS or name.endswith(SYNCED)
+    }
+    return found

@@ -122,10 +122,13 @@ def main():
     add("--parts", nargs="+", choices=PARTS, help="only these; the docs are left alone")
     add("--rounds", type=int, default=3, help="how often to time each contender (default 3)")
     add("--out", type=Path, help="write the JSON into this folder, and leave the docs alone")
-    add("--publish", type=Path, metavar="JSON", help="put an earlier run in the docs, and stop")
+    add("--publish", nargs="+", type=Path, metavar="JSON", help="put earlier parts in the docs")
     args = parser.parse_args()
     if args.publish:
-        return publish(json.loads(args.publish.read_text("utf-8")))
+        runs = [json.loads(file.read_text("utf-8")) for file in args.publish]
+        if len({run["device"] for run in runs}) > 1:
+            raise SystemExit("These ran on different devices. Publish each device's by themselves.")
+        return publish({key: value for run in runs for key, value in run.items()})
     if FORMATS["safetensors"].missing:
         raise SystemExit("This needs safetensors, which writes the checkpoints and checks ours.")
 

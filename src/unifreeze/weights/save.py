@@ -126,15 +126,19 @@ def _require_unmoved(
 
 def _has_moved(record: SavedArray, array: LazyArray, before: LazyArray) -> bool:
     trained = mask_of(record.saved, array.shape)
-    for window in before.layers(record.part.layer_axis):
-        now, then, free = (x.read(window) for x in (array, before, trained))
-        axis = next((axis for axis, length in enumerate(now.shape) if length > 1), 0)
-        for chunk in chunks(whole(now.shape), axis, now.itemsize):
-            a, b, is_trained = (x[(*chunk, ...)] for x in (now, then, free))
-            differs = (a != b) & ~is_trained
-            if differs.any() and not _is_a_cast(a[differs], b[differs]):
+
+    def differs(window: Window) -> bool:
+        then = before.read(window)
+        axis = next((axis for axis, length in enumerate(then.shape) if length > 1), 0)
+        cuts = (chunks(x, axis, then.itemsize) for x in (window, whole(then.shape)))
+        for chunk, inside in zip(*cuts, strict=True):
+            a, b = array.read(chunk), then[(*inside, ...)]
+            changed = (a != b) & ~trained.read(chunk)
+            if changed.any() and not _is_a_cast(a[changed], b[changed]):
                 return True
-    return False
+        return False
+
+    return any(map(differs, before.layers(record.part.layer_axis)))
 
 
 def _is_a_cast(a: np.ndarray, b: np.ndarray) -> bool:

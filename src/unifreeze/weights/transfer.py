@@ -148,8 +148,12 @@ def _filled(
         layers = next((x.target.layers for x in found if x.target.layers), None)
         axis = layers[0].axis if layers else target.parts[j].layer_axis
         arrays[j] = assembly.array(j, found, own, kept.get(j)), axis
+    # A stack that is no larger than some layer goes whole, which takes no compilation.
+    sizes = (x.nbytes // (1 if a is None else x.shape[a] or 1) for x, a in arrays.values())
+    largest = max(sizes, default=0)
     with progress("loading", sum(array.nbytes for array, _ in arrays.values())) as advance:
         for j, (array, axis) in arrays.items():
+            axis = axis if array.nbytes > largest else None
             filled[j] = placed_by_layer(array, target.values[j], axis, advance)
     return filled
 

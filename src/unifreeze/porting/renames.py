@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
 
@@ -20,7 +20,9 @@ from unifreeze.regions.region import Region
 from unifreeze.spec.parser import parse_selection
 from unifreeze.spec.syntax import Index
 from unifreeze.view.leaf import output_axis
-from unifreeze.weights.rename import Renames, checked, renamed
+from unifreeze.view.paths import Path
+from unifreeze.weights.keys import Key
+from unifreeze.weights.rename import Renames, checked, matching, renamed
 
 Place = tuple[int, Region]
 """A leaf, and a window in it."""
@@ -107,27 +109,29 @@ def _renamed(
     # `layers_0` stands for `layers.0` in a target that has only the latter.
     exact = {name for array in target for name in array.spellings}
     loose = {tokens(name): name for x in new.values() for name in x.names if name not in exact}
-    # And the new name of a whole stack stands for each of the layers that the target lists.
-    keys = set(map(tokens, exact))
-    stacks = {
-        tokens(name): name
-        for i, x in new.items()
-        if source[i].layers and keys.isdisjoint(map(tokens, x.names))
-        for name in x.names
+    target = [_answering(array, map(tokens, array.spellings), loose) for array in target]
+    # Where the target has no such path, the new name of a stack stands for each listed layer.
+    spellings = [array.spellings for array in target]
+    stacked = [x for i, x in new.items() if source[i].layers]
+    lost = {
+        entry
+        for entry in {x.entry for x in stacked}
+        if not all(matching(path, spellings, ()) for path in entries[entry])
     }
+    if stacks := {tokens(name): name for x in stacked if x.entry in lost for name in x.names}:
+        target = [_answering(array, _with_a_number_less(array), stacks) for array in target]
+    return found, target
 
-    def respelt(array: LayerArray) -> LayerArray:
-        own = list(map(tokens, array.spellings))
-        unnumbered = (
-            key[:at] + key[at + 1 :]
-            for key in (own if stacks else ())
-            for at, token in enumerate(key)
-            if isinstance(token, int)
-        )
-        more = filter(None, (*map(loose.get, own), *map(stacks.get, unnumbered)))
-        return replace(array, spellings=(*array.spellings, *more))
 
-    return found, list(map(respelt, target)) if loose else target
+def _answering(array: LayerArray, keys: Iterable[Key], names: Mapping[Key, Path]) -> LayerArray:
+    """The array with those of `names` that are under `keys` among its spellings."""
+    more = tuple(filter(None, map(names.get, keys))) if names else ()
+    return replace(array, spellings=array.spellings + more) if more else array
+
+
+def _with_a_number_less(array: LayerArray) -> Iterator[Key]:
+    for key in map(tokens, array.spellings):
+        yield from (key[:at] + key[at + 1 :] for at, x in enumerate(key) if isinstance(x, int))
 
 
 def _matching(arrays: Sequence[LayerArray], path: str, side: str) -> set[int]:

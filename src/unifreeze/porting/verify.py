@@ -1,20 +1,35 @@
 """Holding a `rename` dict against the pairs that it should make."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from unifreeze.errors import SpecError, SpecWarning
 from unifreeze.porting import heuristics
 from unifreeze.porting.arrays import LayerArray
 from unifreeze.porting.certain import Match, is_incidental
-from unifreeze.porting.landings import End, landings
 from unifreeze.text import quoted
 from unifreeze.view.paths import Path
+from unifreeze.weights.align import align
 from unifreeze.weights.model import Model
+from unifreeze.weights.pieces import Piece
 from unifreeze.weights.rename import Renames
 
 _Spot = tuple[int, tuple[int, ...], bool]
 """A leaf, the position of a layer in it, and whether only some outputs are meant."""
+
+
+class End(NamedTuple):
+    part: int
+    positions: tuple[int, ...]
+    """Which layer of a stack it is, if it is not the whole array."""
+    is_cut: bool
+    """Whether it is only some outputs of a fused layer."""
+
+    @classmethod
+    def of(cls, piece: Piece) -> "End":
+        return cls(piece.part, tuple(x.position for x in piece.layers), piece.outputs is not None)
 
 
 class Side:
@@ -47,7 +62,13 @@ class Outcome(NamedTuple):
 
     @classmethod
     def of(cls, source: Side, target: Side, rename: Renames) -> "Outcome":
-        return cls(source, target, list(landings(source.model, target.model, rename)))
+        """What `transfer` would do with `rename`. What it would warn of is an error here."""
+        try:
+            with warnings.catch_warnings(action="error", category=SpecWarning):
+                pairs = align(source.model.parts, target.model.parts, rename)
+        except SpecWarning as warning:
+            raise SpecError(str(warning)) from None
+        return cls(source, target, [(End.of(pair.source), End.of(pair.target)) for pair in pairs])
 
     def lines_up(self) -> bool:
         """Whether names pair all of one model, and no array would fit better somewhere else."""

@@ -1,5 +1,6 @@
 """Pairs of paths, written as a short `rename` dict with subtrees and wildcards."""
 
+import bisect
 import functools
 import itertools
 import re
@@ -12,6 +13,8 @@ from unifreeze.view.paths import Path, common_prefix, dotted
 
 _WILDCARD = re.compile(r"\*\*\.?|\*")
 _MOST_NUMBERS = 4
+
+Entries = dict[str, str | list[str]]
 
 
 class Route(NamedTuple):
@@ -46,7 +49,7 @@ class _Effect(NamedTuple):
     is_right: bool
 
 
-def short_entries(routes: Sequence[Route], *, any_depth: bool) -> dict[str, str | list[str]]:
+def short_entries(routes: Sequence[Route], *, any_depth: bool) -> Entries:
     """Entries that take each array along its route. With `any_depth`, they may start with `**`."""
     fixed = {
         key: value for key, value in plain_entries(routes).items() if not isinstance(value, str)
@@ -54,24 +57,22 @@ def short_entries(routes: Sequence[Route], *, any_depth: bool) -> dict[str, str 
     taken = {_key(route.target) for route in routes if route.target is not None}
     routes = [route for route in routes if not {_layers(route)[0], dotted(route.source)} & {*fixed}]
     search = _Search(routes, taken)
-    chosen: list[_Entry] = []
-    while (wrong := next(search.wrong(chosen), None)) is not None:
-        keys, now = {entry.key for entry in chosen}, search.outcome(chosen)
-        options = [entry for entry in _options(routes[wrong], any_depth) if entry.key not in keys]
-        gains = {entry: search.gain(entry, now) for entry in options}
-        best = min(options, key=lambda entry: (-gains[entry], entry.cost), default=None)
-        if best is None or gains[best] <= 0:
-            return plain_entries(routes) | fixed
-        chosen.append(best)
-    for entry in chosen[::-1]:
-        others = [other for other in chosen if other != entry]
-        if next(search.wrong(others), None) is None:
-            chosen = others
-    chosen.sort(key=lambda entry: natural_order(entry.pattern))
-    return {entry.key: entry.template + entry.brackets[1] for entry in chosen} | fixed
+    chosen: dict[str, _Entry] = {}
+    # Each entry leaves fewer arrays out of place, but may displace some that were not.
+    while wrong := [i for i in range(len(routes)) if not search.is_right(i)]:
+        for i in itertools.filterfalse(search.is_right, wrong):
+            options = [entry for entry in _options(routes[i], any_depth) if entry.key not in chosen]
+            best = min(options, key=lambda entry: (-search.gain(entry), entry.cost), default=None)
+            if best is None or search.gain(best) <= 0:
+                return plain_entries(routes) | fixed
+            chosen[best.key] = best
+            search.add(best)
+    needed = [entry for entry in reversed(chosen.values()) if not search.drop_if_needless(entry)]
+    needed.sort(key=lambda entry: natural_order(entry.pattern))
+    return {entry.key: entry.template + entry.brackets[1] for entry in needed} | fixed
 
 
-def plain_entries(routes: Iterable[Route]) -> dict[str, str | list[str]]:
+def plain_entries(routes: Iterable[Route]) -> Entries:
     """An entry for each layer, and for each array that is not a weight or a bias on both sides."""
     found: dict[str, dict[str, None]] = defaultdict(dict)
     for route in routes:
@@ -102,34 +103,41 @@ class _Search:
         self._texts = [_closed(dotted(route.source)) for route in routes]
         self._matches = functools.cache(self._find_matches)
         self._effects = functools.cache(self._find_effects)
-        self._unnamed = [
-            _Effect(
-                (-len(route.source) - 1, 0),
-                route.target is None
-                or (_key(route.source) == _key(route.target) and not any(route.brackets)),
-            )
-            for route in routes
-        ]
+        self._order = sorted(range(len(routes)), key=self._texts.__getitem__)
+        self._applied = [[_without_an_entry(route)] for route in routes]
 
-    def outcome(self, entries: Iterable[_Entry]) -> list[_Effect]:
-        found = list(self._unnamed)
-        for entry in entries:
-            for i, effect in (self._effects(entry) or {}).items():
-                found[i] = _stronger(found[i], effect)
-        return found
+    def is_right(self, i: int, *more: _Effect) -> bool:
+        return functools.reduce(_stronger, (*self._applied[i], *more)).is_right
 
-    def wrong(self, entries: Iterable[_Entry]) -> Iterator[int]:
-        return (i for i, effect in enumerate(self.outcome(entries)) if not effect.is_right)
-
-    def gain(self, entry: _Entry, now: list[_Effect]) -> int:
+    def gain(self, entry: _Entry) -> int:
         """How many more arrays are in place once `entry` is added."""
         effects = self._effects(entry) or {}
-        return sum(_stronger(now[i], x).is_right - now[i].is_right for i, x in effects.items())
+        return sum(self.is_right(i, effect) - self.is_right(i) for i, effect in effects.items())
+
+    def add(self, entry: _Entry) -> None:
+        for i, effect in (self._effects(entry) or {}).items():
+            self._applied[i].append(effect)
+
+    def drop_if_needless(self, entry: _Entry) -> bool:
+        """Whether all arrays stay in place without it."""
+        effects = self._effects(entry) or {}
+        for i, effect in effects.items():
+            self._applied[i].remove(effect)
+        if not (is_needless := all(map(self.is_right, effects))):
+            self.add(entry)
+        return is_needless
+
+    def _starting_with(self, start: str) -> list[int]:
+        def key(i: int) -> str:
+            return self._texts[i][: len(start)]
+
+        first = bisect.bisect_left(self._order, start, key=key)
+        return self._order[first : bisect.bisect_right(self._order, start, key=key)]
 
     def _find_matches(self, pattern: str) -> dict[int, re.Match[str]] | None:
         """`None` if a `*` would read a stack as it is stored, and so take no layer's number."""
-        regex = _regex(pattern)
-        found = {i: match for i, text in enumerate(self._texts) if (match := regex.match(text))}
+        regex, near = _regex(pattern), self._starting_with(_closed(pattern).partition("*")[0])
+        found = {i: match for i in near if (match := regex.match(self._texts[i]))}
         for i, route in enumerate(self._routes if "*" in pattern.removeprefix("**") else ()):
             stored = regex.match(_closed(dotted(route.stored))) if route.stored else None
             if stored and (i not in found or stored.groups() != found[i].groups()):
@@ -158,6 +166,11 @@ class _Search:
 
     def _is_cut_by(self, entry: _Entry, i: int) -> bool:
         return self._routes[i].brackets == entry.brackets
+
+
+def _without_an_entry(route: Route) -> _Effect:
+    is_named = _key(route.source) == _key(route.target or ()) and not any(route.brackets)
+    return _Effect((-len(route.source) - 1, 0), route.target is None or is_named)
 
 
 def _stronger(first: _Effect, second: _Effect) -> _Effect:

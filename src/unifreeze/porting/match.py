@@ -115,6 +115,7 @@ def _example(source: LayerArray, target: LayerArray) -> dict[str, str]:
         a.path[:-1] if a.is_in_layer and a.path[1:] else a.path for a in (source, target)
     )
     names = [path[-1] if path else "" for path in (ours, theirs)]
-    if len(ours) > 1 and len(theirs) > 1 and not any(name.isdigit() for name in names):
+    are_names = names[0] != names[1] and not any(name.isdigit() for name in names)
+    if len(ours) > 1 and len(theirs) > 1 and are_names:
         return {f"**.{names[0]}": f"**.{names[1]}"}
     return {".".join(ours): ".".join(theirs)}

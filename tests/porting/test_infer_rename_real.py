@@ -28,6 +28,10 @@ OWN_NAMES = {
 UNSHARED = re.compile(r"num_batches|counter|hidden|position_ids")
 PAIRS = [(a, b) for a, b in itertools.permutations(NAMES, 2) if a[:3] == b[:3]]
 HINTS = {"resnet18_linen": 1, "vit_equinox": 3}
+NORMS = {
+    ("vit_equinox", "vit_nnx"): {"**.prenorm": "**.norm1"},
+    ("vit_nnx", "vit_equinox"): {"**.norm1": "**.prenorm"},
+}
 
 
 @functools.cache
@@ -61,13 +65,13 @@ def parameters_of(model):
     return {key: x for key, x in model.items() if not re.search("running|num_batches", key)}
 
 
-def with_hints(source, target):
+def with_hints(source, target, **more):
     """The hints that the error shows, if there is one, and the dict that they lead to."""
     try:
         return {}, infer_rename(source, target)
     except MismatchError as error:
         hints = ast.literal_eval(str(error).rpartition("rename=")[2])
-    return hints, infer_rename(source, target, rename=hints)
+    return hints | more, infer_rename(source, target, rename=hints | more)
 
 
 @pytest.mark.parametrize(("ours", "theirs"), PAIRS)
@@ -77,8 +81,9 @@ def test_every_array_reaches_its_place(ours, theirs):
     if ours == "resnet18_equinox":
         expected = parameters_of(expected)
     blank = jax.tree.map(np.zeros_like, expected)
-    hints, rename = with_hints(source, blank)
-    assert len(hints) == HINTS.get(ours, 0) + HINTS.get(theirs, 0)
+    norms = NORMS.get((ours, theirs), {})
+    hints, rename = with_hints(source, blank, **norms)
+    assert len(hints) == HINTS.get(ours, 0) + HINTS.get(theirs, 0) + len(norms)
     assert len(rename) <= (37 if ours.startswith("res") else 15)
     reset = "**.vision_position_ids" if theirs == "vit_nnx" else None
     loaded = jax.tree.leaves(transfer(source, blank, rename=rename, reset=reset)[0])

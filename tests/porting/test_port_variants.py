@@ -176,6 +176,17 @@ def test_an_entry_for_a_stack_may_leave_the_number_out(rename):
     assert_means(listed, port("train layers[1].a", stacked, listed, rename=rename), "train h[1].y")
 
 
+@pytest.mark.parametrize("second", [{}, {"blocks.*.fc2": "net.layer_*.linear_1"}])
+def test_an_entry_for_a_stack_does_not_name_numbered_siblings(second):
+    stacked = {"blocks": {name: linen(4, 4, 3) for name in ("fc1", "fc2")}}
+    paths = (f"net/layer_{i}/{name}" for i in range(3) for name in ("linear", "linear_1"))
+    haiku = {path: {"w": shape(4, 4), "b": shape(4)} for path in paths}
+    rename = {"blocks.*.fc1": "net.layer_*.linear"} | second
+    assert (
+        str(port("train blocks[1].fc1", stacked, haiku, rename=rename)) == "train layer_1.linear_0"
+    )
+
+
 def test_a_stack_on_the_last_axis():
     def last(inputs, outputs):
         return {"kernel": shape(inputs, outputs, 3), "bias": shape(outputs, 3)}

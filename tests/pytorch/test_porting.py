@@ -109,3 +109,12 @@ def test_multihead_attention_into_separate_layers():
     ).all()
     ported = port("train attn.in_proj_weight[8:10]", source, target, rename=rename)
     assert_means(target, ported, "train value.kernel[:, :2]")
+
+
+@pytest.mark.parametrize("family", ["Bert", "Roberta"])
+def test_a_language_models_head_fills_no_classifier(family):
+    sizes = {"hidden_size": 8, "intermediate_size": 16, "num_attention_heads": 2}
+    config = getattr(transformers, f"{family}Config")(vocab_size=50, num_hidden_layers=2, **sizes)
+    tasks = "MaskedLM", "SequenceClassification"
+    source, target = (getattr(transformers, f"{family}For{task}")(config) for task in tasks)
+    assert infer_rename(source, target) == infer_rename(target, source) == {}

@@ -4,14 +4,15 @@ This asks more than `match.py`, since a wrong pair goes unnoticed: every array i
 other, and the order of numbers counts only where something bears it out.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from unifreeze.porting import heuristics, numbering
+from unifreeze.porting import heuristics, numbering, suspects
 from unifreeze.porting.arrays import LayerArray, tokens
-from unifreeze.porting.heuristics import QKV, is_buffer, is_fused, words
+from unifreeze.porting.heuristics import is_buffer
 from unifreeze.porting.pools import (
     Clue,
+    Match,
     Pool,
     by_size,
     divide,
@@ -24,8 +25,6 @@ from unifreeze.porting.pools import (
 )
 from unifreeze.view.node import number
 
-Match = tuple[LayerArray, LayerArray]
-
 
 class Pairing(NamedTuple):
     matches: list[Match]
@@ -36,11 +35,10 @@ class Pairing(NamedTuple):
 def pair_each(everything: Pool, *, runs_are_blocks: bool) -> Pairing:
     """With `runs_are_blocks`, positions in the two main runs correspond if the shapes allow it."""
     shapes = (_by_named_head, heuristics.by_lengths, _by_sure_outputs, heuristics.by_kind)
-    pools, clues = by_size(everything), unnumbered_clues(everything, shapes)
+    pools, clues = by_size(everything), unnumbered_clues(everything, shapes, strict=True)
     may_count = not numbers_disagree(everything, pools)
     if may_count and runs_are_blocks and same_runs(everything):
-        by_block = on_each_side(heuristics.by_block)
-        pools = [part for pool in pools for part in grouped(pool, by_block(pool)).values()]
+        pools = [part for pool in pools for part in _by_block(pool)]
     if may_count:
         clues += [
             numbering.by_position,
@@ -58,13 +56,32 @@ def pair_each(everything: Pool, *, runs_are_blocks: bool) -> Pairing:
     named = _matches_by_hand(spare)
     spare = Pool(*([a for a in spare[i] if all(a is not m[i] for m in named)] for i in (0, 1)))
     doubtful += _alike(spare)
-    doubtful += [Pool([a], [b]) for a, b in _suspect(matches, everything, spare)]
+    unsure, unpaired = suspects.by_chance(matches, everything, spare)
+    spare = Pool(*(spare[i] + [match[i] for match in unpaired] for i in (0, 1)))
+    matches = [match for match in matches if match not in unpaired]
+    unsure += suspects.misnamed(matches)
+    if not (turned := suspects.out_of_order(matches + ([] if may_count else guesses(doubtful)))):
+        doubtful += [Pool([a], [b]) for a, b in dict.fromkeys(unsure + suspects.torn(matches))]
+    shown = {array for pool in turned for array in pool.source}
+    doubtful = turned + [pool for pool in doubtful if shown.isdisjoint(pool.source)]
     return Pairing(matches + named, doubtful, spare)
+
+
+def guesses(pools: list[Pool]) -> list[Match]:
+    """The arrays of each pool, paired in their order."""
+    return [guess for pool in pools for guess in zip(*pool, strict=False)]
 
 
 def is_incidental(array: LayerArray) -> bool:
     """Whether two models of one architecture may well differ in it."""
     return array.in_head or is_buffer(array)
+
+
+def _by_block(pool: Pool) -> list[Pool]:
+    """What `rename` sends to another block stays together."""
+    parts = list(grouped(pool, [heuristics.by_block(side) for side in pool]).values())
+    is_moved = pool.is_even and pool.source[0].renames and not all(x.is_even for x in parts)
+    return [pool] if is_moved else parts
 
 
 def _divided(pools: list[Pool], clues: list[Clue]) -> list[Pool]:
@@ -108,11 +125,21 @@ def _without_a_head(pool: Pool) -> list[list[Hashable]]:
 
 
 def _matches_by_hand(spare: Pool) -> list[Match]:
-    """What `rename` joins although the sizes differ, such as a table that will grow."""
+    """What `rename` joins although the sizes differ, such as a table that will grow.
+
+    It does not if each of the two is as large as some other array that is left over.
+    """
+    ours, theirs = ({array.size for array in side} for side in spare)
     named = Pool(*([array for array in side if array.renames] for side in spare))
     keys = [[(a.renames, a.block, tokens(a.path[-2:])) for a in side] for side in named]
     pools = grouped(named, keys).values()
-    return [(a[0], b[0]) for a, b in pools if len(a) == len(b) == 1]
+    found = [(a[0], b[0]) for a, b in pools if len(a) == len(b) == 1]
+    return [
+        (a, b)
+        for a, b in found
+        if suspects.is_spelt_out(a, b)
+        and (a.size == b.size or a.size not in theirs or b.size not in ours)
+    ]
 
 
 def _alike(spare: Pool) -> list[Pool]:
@@ -120,36 +147,3 @@ def _alike(spare: Pool) -> list[Pool]:
     left = Pool(*([a for a in side if not is_buffer(a) and not a.is_bias] for side in spare))
     keys = [[(array.size, array.in_head) for array in side] for side in left]
     return [pool for pool in grouped(left, keys).values() if all(pool) and same_shapes(pool)]
-
-
-def _suspect(matches: list[Match], everything: Pool, spare: Pool) -> Iterator[Match]:
-    """Those that only their sizes have joined, and whose names speak against it."""
-    around = [frozenset().union(*(words(a.path) for a in side if a.block)) for side in everything]
-    differ = not all(is_incidental(array) for side in spare for array in side)
-    for match in matches:
-        source, target = match
-        if source.outputs or target.outputs:
-            continue
-        is_renamed = tokens(source.path[-2:]) != tokens(target.path[-2:])
-        if is_renamed and (_are_opposed(*match) or _are_both_fused(*match)):
-            yield match
-        elif differ and _is_commonplace(source) and not (source.in_head and target.in_head):
-            ours, theirs = (words(a.path) - known for a, known in zip(match, around, strict=True))
-            if ours and theirs and ours.isdisjoint(theirs):
-                yield match
-
-
-def _are_opposed(source: LayerArray, target: LayerArray) -> bool:
-    choices = [{*QKV}] if source.block else [{*QKV}, {"pre", "post"}]
-    ours, theirs = words(source.path[-2:]), words(target.path[-2:])
-    return any(ours & among and theirs & among and not ours & theirs & among for among in choices)
-
-
-def _are_both_fused(source: LayerArray, target: LayerArray) -> bool:
-    """Two fused layers of different names need not order their outputs alike."""
-    return is_fused(source.path) and is_fused(target.path)
-
-
-def _is_commonplace(array: LayerArray) -> bool:
-    """Whether it is a norm or a square matrix outside the blocks, as many unrelated layers are."""
-    return array.block is None and not array.is_bias and len(set(array.shape) - {1}) == 1

@@ -124,11 +124,25 @@ def by_order(arrays: Sequence[LayerArray]) -> list[Hashable]:
     if len(set(by_name(arrays))) == 1 and not is_interleaved(arrays):
         keys = [tuple(t for t in tokens(array.path) if isinstance(t, int)) for array in arrays]
     elif [(a.kind, a.block is not None) for a in arrays] == [("norm", True)] * 2:
-        keys = [(a.block, sum(_LATENESS.get(word, 0) for word in words(a.path))) for a in arrays]
+        keys = [(array.block, _lateness(array)) for array in arrays]
     else:
         return [None] * len(arrays)
     ranks = {key: rank for rank, key in enumerate(sorted(set(keys)))}  # pyright: ignore[reportArgumentType]
     return [ranks[key] for key in keys]
+
+
+def are_placed(first: LayerArray, second: LayerArray) -> bool:
+    """Whether two norms differ only in numbers, or in words that say where in a block each is."""
+    if len(set(by_name([first, second]))) == 1:
+        return True
+    ours, theirs = words(first.path), words(second.path)
+    are_known = all(said & _LATENESS.keys() for said in (ours, theirs))
+    is_one_early = min(_lateness(first), _lateness(second)) <= 0
+    return are_known and is_one_early and ours ^ theirs <= _LATENESS.keys()
+
+
+def _lateness(array: LayerArray) -> int:
+    return sum(_LATENESS.get(word, 0) for word in words(array.path))
 
 
 def is_interleaved(arrays: Sequence[LayerArray]) -> bool:

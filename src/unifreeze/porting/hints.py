@@ -2,34 +2,32 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from unifreeze.errors import MismatchError
 from unifreeze.porting.arrays import LayerArray
-from unifreeze.porting.certain import Match, Pairing
+from unifreeze.porting.certain import Pairing, guesses
+from unifreeze.porting.entries import Entries, Route, plain_entries, short_entries
 from unifreeze.porting.heuristics import QKV, is_fused, words
-from unifreeze.porting.pools import Pool, listed
+from unifreeze.porting.pools import Match, Pool, listed
 from unifreeze.porting.renames import axis_of_outputs
+from unifreeze.view.node import number
 from unifreeze.view.paths import Path, dotted
 from unifreeze.weights.rename import Renames
 
 _MOST_SHOWN = 3
 # Finding out whether an entry is needed costs as much as pairing the two models.
 _MOST_TRIED = 8
+_MOST_ROUNDS = 3
+
+Trial = Callable[[Renames], Pairing | None]
+"""The pairing under other hints, or `None` if they are an error."""
 
 
-def in_doubt(
-    pairing: Pairing, given: Renames, matches_under: Callable[[Renames], list[Match]]
-) -> MismatchError:
-    """`matches_under` tries other hints, and gives no matches if they leave a doubt."""
-    pools = [pool for pool in pairing.doubtful if not pool.source[0].is_bias] or pairing.doubtful
-    guesses = [guess for pool in pools for guess in zip(*pool, strict=False)]
-    entries = _entries(guesses, pairing)
-    for key in list(entries) if len(entries) <= _MOST_TRIED else ():
-        fewer = {old: new for old, new in entries.items() if old != key}
-        if set(map(_layers, guesses)) <= set(map(_layers, matches_under({**given, **fewer}))):
-            entries = fewer
+def in_doubt(pairing: Pairing, given: Entries, trial: Trial) -> MismatchError:
+    """It shows a hint only if that leaves no doubt."""
+    pools = _without_biases(pairing.doubtful)
     lines = ["nothing says for sure which of these arrays is which:"]
     kinds = {
         frozenset(dotted(_end(_layer(a), 1)) for a in pool.source): pool for pool in pools[::-1]
@@ -39,17 +37,64 @@ def in_doubt(
         lines += [f"  in the source: {listed(source)}", f"  in the target: {listed(target)}"]
     if others := [pool.source[0] for pool in pools if pool not in shown]:
         lines.append(f"  also in doubt: {listed(others)}")
-    if any(is_fused(source.path) for source, _ in guesses):
+    if any(is_fused(array.path) for pool in pools for array in pool.source):
         lines.append("Two fused layers are one only if they have their outputs in the same order.")
-    lines += [
-        "The order of these lists is no evidence, so look in the two models' code. If they do "
-        "correspond in that order, pass",
-        f"  rename={dict(given) | entries}",
-    ]
+    advice = "The order of these lists is no evidence, so look in the two models' code."
+    if hint := _settling(pairing, given, trial):
+        lines += [f"{advice} If they do correspond in that order, pass", f"  rename={hint}"]
+    else:
+        lines.append(f"{advice} Say which is which in rename, from source paths to target paths.")
     return MismatchError("\n".join(lines))
 
 
-def fused(both: Pool, given: Renames) -> MismatchError:
+def _without_biases(pools: list[Pool]) -> list[Pool]:
+    return [pool for pool in pools if not pool.source[0].is_bias] or pools
+
+
+def _settling(pairing: Pairing, given: Entries, trial: Trial) -> Entries | None:
+    """Hints that pair what is in doubt in its order, and then whatever that brings into doubt."""
+    hint, wanted, count = given, set(), len(pairing.matches)
+
+    def under(entries: Entries) -> Pairing | None:
+        found = trial(entries)
+        if found is None or len(found.matches) < count:
+            return None
+        unsure = {_layer(array) for pool in found.doubtful for array in pool.source}
+        sure = {pair for pair in map(_layers, found.matches) if pair[0] not in unsure}
+        return found if wanted <= sure else None
+
+    for _ in range(_MOST_ROUNDS):
+        pairs = guesses(_without_biases(pairing.doubtful))
+        wanted.update(map(_layers, pairs))
+        for entries in _wordings(pairs, pairing):
+            if found := under(hint | entries):
+                hint, pairing = hint | entries, found
+                break
+        else:
+            return None
+        if not pairing.doubtful:
+            break
+    else:
+        return None
+    added = [key for key in hint if key not in given]
+    for key in added if len(added) <= _MOST_TRIED else ():
+        fewer = {old: new for old, new in hint.items() if old != key}
+        if (found := under(fewer)) and not found.doubtful:
+            hint = fewer
+    return hint
+
+
+def _wordings(pairs: list[Match], pairing: Pairing) -> Iterator[Entries]:
+    """From the shortest to the most exact."""
+    routes = [Route(a.first_path, b.first_path) for a, b in pairs]
+    outer = {_outer_module(route.source): _outer_module(route.target or ()) for route in routes}
+    short = [_by_ends(pairs, pairing), short_entries(routes, any_depth=True), {**outer}]
+    yield from sorted(short, key=len)
+    yield plain_entries(routes)
+
+
+def fused(both: Pool, given: Entries, helps: Callable[[Renames], bool]) -> MismatchError:
+    """It shows the brackets only if `helps` accepts them."""
     side = 0 if any(array.share != 1 for array in both.source) else 1
     array = next(a for a in both[side] if a.share != 1 and not a.is_bias)
     layers = _separate(both[1 - side], array)
@@ -67,11 +112,13 @@ def fused(both: Pool, given: Renames) -> MismatchError:
         ends = [f"**.{own}{brackets}", f"**.{name}{end}"]
         entries[ends[side]] = ends[1 - side]
     kept = {key: value for key, value in given.items() if f"{own}[" not in f"{key}{value}"}
+    advice = "Say which outputs are which in rename, with brackets on the fused side."
+    if helps(kept | entries):
+        advice = f"If they come one after another in that order, pass\n  rename={kept | entries}"
     return MismatchError(
         f"{array} in the {('source', 'target')[side]} is fused, and does not show which of its "
         "outputs are queries, keys and values: some models store the three one after another, and "
-        "some head by head. Look in its code. If they come one after another in that order, pass\n"
-        f"  rename={kept | entries}"
+        f"some head by head. Look in its code. {advice}"
     )
 
 
@@ -89,22 +136,26 @@ def _separate(arrays: Sequence[LayerArray], whole: LayerArray) -> list[LayerArra
     return []
 
 
-def _entries(guesses: list[Match], pairing: Pairing) -> dict[str, str]:
+def _by_ends(pairs: list[Match], pairing: Pairing) -> Entries:
     """For each guess, the shortest ends of its paths that name just what corresponds."""
-    layers = {_layers(match) for match in (*pairing.matches, *guesses)}
+    guessed = {source for source, _ in pairs}
+    kept = [match for match in pairing.matches if match[0] not in guessed]
+    layers = set(map(_layers, kept + pairs))
     others = [pairing.spare, *pairing.doubtful]
     known = [
         {pair[side] for pair in layers} | {_layer(a) for pool in others for a in pool[side]}
         for side in (0, 1)
     ]
     entries, done = {}, set()
-    for source, target in map(_layers, guesses):
+    for source, target in map(_layers, pairs):
         if (source, target) in done:
             continue
         for counts in sorted(
             itertools.product(range(1, len(source)), range(1, len(target))), key=sum
         ):
             ends = _end(source, counts[0]), _end(target, counts[1])
+            if ends[0] == ends[1]:
+                continue
             ours, theirs = (_having(end, paths) for end, paths in zip(ends, known, strict=True))
             named = {(a, b) for a, b in layers if a in ours and b in theirs}
             if len(named) == len(ours) == len(theirs) > 1:
@@ -114,6 +165,11 @@ def _entries(guesses: list[Match], pairing: Pairing) -> dict[str, str]:
         else:
             entries[dotted(source)] = dotted(target)
     return entries
+
+
+def _outer_module(path: Path) -> str:
+    """The path as far as its first number."""
+    return dotted(next((path[:i] for i, x in enumerate(path, 1) if number(x)), path))
 
 
 def _layers(match: Match) -> tuple[Path, Path]:

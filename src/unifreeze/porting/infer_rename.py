@@ -7,19 +7,17 @@ from typing import Any
 from unifreeze.errors import MismatchError, SpecError
 from unifreeze.porting import hints
 from unifreeze.porting.arrays import LayerArray, arrays_alike
-from unifreeze.porting.certain import Match, Pairing, is_incidental, pair_each
-from unifreeze.porting.entries import Route, plain_entries, short_entries
+from unifreeze.porting.certain import Pairing, is_incidental, pair_each
+from unifreeze.porting.entries import Entries, Route, plain_entries, short_entries
 from unifreeze.porting.match import another_architecture
 from unifreeze.porting.numbering import runs_are_blocks
-from unifreeze.porting.pools import Pool
+from unifreeze.porting.pools import Match, Pool
 from unifreeze.porting.renames import in_common_terms
 from unifreeze.porting.verify import Outcome, Side
 from unifreeze.view.paths import Path, dotted
 from unifreeze.weights.files import read_checkpoint
 from unifreeze.weights.model import Model
 from unifreeze.weights.rename import Renames, checked
-
-Entries = dict[str, str | list[str]]
 
 
 def infer_rename(
@@ -34,7 +32,7 @@ def infer_rename(
 
     Use it when two implementations of one architecture name their layers differently. Read the
     dict, keep it, and pass it to `transfer` or `port`. Any doubt is a `MismatchError` that lists
-    the arrays and shows the hint that settles it. Only shapes are read.
+    the arrays and shows a hint that settles it. Only shapes are read.
 
     Examples:
         >>> import jax.numpy as jnp, unifreeze
@@ -86,32 +84,45 @@ def _lines_up(source: Side, target: Side, rename: Renames) -> bool:
         return False  # A hint need not be a whole entry for `transfer`.
 
 
-def _sure_pairing(source: Side, target: Side, given: Renames, ignored: Container[str]) -> Pairing:
+def _sure_pairing(source: Side, target: Side, given: Entries, ignored: Container[str]) -> Pairing:
     """With all that lacks a counterpart as spare. Raises if anything is in doubt."""
     are_blocks = all(runs_are_blocks(side.model.outline) for side in (source, target))
 
-    def attempt(rename: Renames) -> tuple[Pool, Pool, Pairing]:
+    def terms(rename: Renames) -> tuple[Pool, Pool]:
         used = {old: new for old, new in rename.items() if old not in ignored}
-        both, aside = in_common_terms(source.arrays, target.arrays, used)
-        if any(array.share != 1 for side in both for array in side):
-            raise hints.fused(both, given)
-        return both, aside, pair_each(both, runs_are_blocks=are_blocks)
+        return in_common_terms(source.arrays, target.arrays, used)
 
-    def matches_under(rename: Renames) -> list[Match]:
+    def paired(both: Pool) -> Pairing:
+        found = pair_each(both, runs_are_blocks=are_blocks)
+        spare = Pool(*([a for a in side if not is_incidental(a)] for side in found.spare))
+        is_most = min(map(len, spare)) > len(found.matches) or not found.matches
+        if not found.doubtful and (is_most or all(any(a.block for a in side) for side in spare)):
+            raise another_architecture(spare if any(spare) else found.spare, both)
+        return found
+
+    def trial(rename: Renames) -> Pairing | None:
         try:
-            found = attempt(rename)[2]
+            return paired(terms(rename)[0])
         except SpecError:
-            return []
-        return [] if found.doubtful else found.matches
+            return None
 
-    both, aside, pairing = attempt(given)
+    def unfuses(rename: Renames) -> bool:
+        try:
+            return _count_fused(terms(rename)[0]) < _count_fused(both)
+        except SpecError:
+            return False
+
+    both, aside = terms(given)
+    if _count_fused(both):
+        raise hints.fused(both, given, unfuses)
+    pairing = paired(both)
     if pairing.doubtful:
-        raise hints.in_doubt(pairing, given, matches_under)
-    spare = Pool(*([a for a in side if not is_incidental(a)] for side in pairing.spare))
-    is_most = min(map(len, spare)) > len(pairing.matches) or not pairing.matches
-    if is_most or all(any(array.block for array in side) for side in spare):
-        raise another_architecture(spare if any(spare) else pairing.spare, both)
+        raise hints.in_doubt(pairing, given, trial)
     return pairing._replace(spare=Pool(*(pairing.spare[i] + aside[i] for i in (0, 1))))
+
+
+def _count_fused(both: Pool) -> int:
+    return sum(array.share != 1 for side in both for array in side)
 
 
 def _routes(pairing: Pairing, source: Side, target: Side) -> list[Route]:
@@ -138,6 +149,9 @@ def _routes(pairing: Pairing, source: Side, target: Side) -> list[Route]:
 
 def _drafts(routes: list[Route]) -> Iterator[Entries]:
     """From the shortest to the most exact."""
+    yield {}
     yield short_entries(routes, any_depth=True)
     yield short_entries(routes, any_depth=False)
-    yield plain_entries(routes)
+    exact = plain_entries(routes)
+    yield {old: new for old, new in exact.items() if old != new}
+    yield exact

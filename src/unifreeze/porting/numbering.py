@@ -56,7 +56,7 @@ def two_norms(everything: Pool) -> Clue:
             block = side[0].block
             if [(a.kind, a.block) for a in side] != [("norm", block)] * 2:
                 return _nothing(pool)
-            if block is None or count[block] != 2:
+            if block is None or count[block] != 2 or not heuristics.are_placed(*side):
                 return _nothing(pool)
         return in_order(pool)
 

@@ -20,7 +20,10 @@ class Pool(NamedTuple):
         return len(self.source) == len(self.target)
 
 
+Match = tuple[LayerArray, LayerArray]
 Clue = Callable[[Pool], list[list[Hashable]]]
+_Said = list[list[frozenset[str]]]
+"""For each side, the words of each array."""
 
 
 def listed(arrays: Sequence[LayerArray]) -> str:
@@ -47,9 +50,11 @@ def same_runs(everything: Pool) -> bool:
     return ours == theirs
 
 
-def unnumbered_clues(everything: Pool, by_shape: Sequence[heuristics.Keys]) -> list[Clue]:
-    """Those that read names, and then `by_shape`."""
-    by_words = functools.partial(_shared_words, heuristics.used_alike(*everything))
+def unnumbered_clues(
+    everything: Pool, by_shape: Sequence[heuristics.Keys], *, strict: bool = False
+) -> list[Clue]:
+    """Those that read names, and then `by_shape`. If `strict`, no word counts by chance."""
+    by_words = functools.partial(_shared_words, heuristics.used_alike(*everything), strict)
     return [on_each_side(heuristics.by_name), by_words, *map(on_each_side, by_shape)]
 
 
@@ -80,12 +85,28 @@ def in_order(pool: Pool) -> list[list[Hashable]]:
     return [heuristics.by_order(side) if pool.is_even else [None] * len(side) for side in pool]
 
 
-def _shared_words(alike: frozenset[str], pool: Pool) -> list[list[Hashable]]:
+def _shared_words(alike: frozenset[str], strict: bool, pool: Pool) -> list[list[Hashable]]:
     """Of each path, the words that both sides use equally often."""
     said = [[heuristics.meanings(array, alike) for array in side] for side in pool]
     ours, theirs = (Counter(word for found in side for word in found) for side in said)
     shared = {word for word, count in ours.items() if theirs[word] == count}
+    if strict:
+        shared = {word for word in shared if _is_telling(word, shared, said)}
     return [[found & shared or None for found in side] for side in said]
+
+
+def _is_telling(word: str, shared: set[str], said: _Said) -> bool:
+    """Whether the arrays with `word` are the same ones on both sides.
+
+    They are if all the others have `shared` words of their own, or if no word qualifies it on one
+    side alone, as `cross` does in `cross_attention` against `attention`.
+    """
+    having = [[found for found in side if word in found] for side in said]
+    rivals = shared.difference(*having[0], *having[1])
+    if all(word in found or found & rivals for side in said for found in side):
+        return True
+    beside = [frozenset.intersection(*side) for side in having]
+    return all(beside[i] - frozenset.intersection(*said[i]) <= beside[1 - i] for i in (0, 1))
 
 
 def grouped(pool: Pool, keys: Sequence[Sequence[Hashable]]) -> dict[Hashable, Pool]:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from unifreeze.errors import SpecError, SpecWarning
 from unifreeze.porting import heuristics
 from unifreeze.porting.arrays import LayerArray
-from unifreeze.porting.certain import Match, is_incidental
+from unifreeze.porting.certain import is_incidental
+from unifreeze.porting.pools import Match
 from unifreeze.text import quoted
 from unifreeze.view.paths import Path
 from unifreeze.weights.align import align

@@ -110,7 +110,7 @@ def picked(params, spec):
     for array, pieces in zip(jax.tree.leaves(params), plan.pieces, strict=True):
         for piece in pieces:
             rate = piece.rate if piece.label != "frozen" else 0
-            found |= {(n, rate) for n in piece.region.take_on_host(array).ravel().tolist()}
+            found |= {(n, rate) for n in piece.region.take(array).ravel().tolist()}
     return found
 
 

@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from safetensors.numpy import save_file
 
 from unifreeze import MismatchError, SpecError, SpecWarning, TransferReport, transfer
-from unifreeze.weights import progress
+from unifreeze.weights.values import progress
 
 pytestmark = pytest.mark.usefixtures("either_way")
 RNG = np.random.default_rng(0)

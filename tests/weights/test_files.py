@@ -202,7 +202,7 @@ def test_no_damage_to_a_saved_file_is_restored(tmp_path):
                 unifreeze.restore(path, TREE)
 
 
-def boxes_of(shape, rng, count=40):
+def tiles_of(shape, rng, count=40):
     yield tuple(slice(0, n) for n in shape)
     for _ in range(count):
         ends = [sorted((rng.randint(0, n), rng.randint(0, n))) for n in shape]
@@ -237,7 +237,7 @@ WRITERS = {
     "orbax zarr3 in files": orbax_writer(use_ocdbt=False, use_zarr3=True),
 }
 ORBAX = [kind for kind in WRITERS if kind.startswith("orbax")]
-WITH_BOXES = ["safetensors", "npz", "msgpack"]
+WITH_TILES = ["safetensors", "npz", "msgpack"]
 
 
 def stored(kind, tree, folder):
@@ -268,7 +268,7 @@ def bytes_read(monkeypatch):
     return counts
 
 
-@pytest.mark.parametrize("kind", [*WITH_BOXES, "zipped"])
+@pytest.mark.parametrize("kind", [*WITH_TILES, "zipped"])
 def test_listing_reads_little_and_each_array_is_read_once(kind, tmp_path, bytes_read):
     rng = np.random.default_rng(0)
     tree = stored(kind, {f"a{i}": rng.random(2**15) for i in range(20)}, tmp_path)
@@ -280,7 +280,7 @@ def test_listing_reads_little_and_each_array_is_read_once(kind, tmp_path, bytes_
     assert 0.9 * size < sum(bytes_read) < 1.1 * size
 
 
-@pytest.mark.parametrize("kind", [*WITH_BOXES, "zipped"])
+@pytest.mark.parametrize("kind", [*WITH_TILES, "zipped"])
 def test_reading_needs_no_second_copy(kind, tmp_path):
     array = stored(kind, {"a": np.ones(2**21, "f4")}, tmp_path)["a"]
     tracemalloc.start()
@@ -309,9 +309,9 @@ def test_orbax_decodes_its_index_once(tmp_path):
 def test_arrays_are_new_and_writable(kind, tmp_path):
     arrays = {"small": counting(3), "scalar": counting(), "large": counting(300, 300)}
     for name, array in stored(kind, arrays, tmp_path).items():
-        assert array.reads_boxes == (kind in WITH_BOXES)
+        assert array.reads_tiles == (kind in WITH_TILES)
         whole = tuple(slice(0, n) for n in array.shape)
-        array.read()[...] = array.read_box(whole)[...] = -1
+        array.read()[...] = array.read_tile(whole)[...] = -1
         assert_same(array.read(), arrays[name])
 
 
@@ -319,7 +319,7 @@ def test_arrays_are_new_and_writable(kind, tmp_path):
 def test_a_file_that_is_written_again_is_not_read(kind, tmp_path):
     array = stored(kind, {"a": counting(50_000)}, tmp_path)["a"]
     stored(kind, {"a": counting(50_000) + 1}, tmp_path)
-    for read in (array.read, lambda: array.read_box((slice(0, 2),))):
+    for read in (array.read, lambda: array.read_tile((slice(0, 2),))):
         with pytest.raises(CheckpointError, match="has changed since"):
             read()
 
@@ -334,7 +334,7 @@ def test_a_file_that_is_cut_or_removed_is_not_read(kind, damage, tmp_path):
 
 
 @pytest.mark.skipif(not os.path.isdir("/dev/fd"), reason="descriptors cannot be listed")
-@pytest.mark.parametrize("kind", [*WITH_BOXES, "zipped"])
+@pytest.mark.parametrize("kind", [*WITH_TILES, "zipped"])
 def test_no_file_stays_open(kind, tmp_path):
     before = len(os.listdir("/dev/fd"))
     tree = stored(kind, TREE, tmp_path)
@@ -394,24 +394,24 @@ def test_msgpack_gives_what_its_own_loader_does(tmp_path):
         assert_same(found["kept"][str(key)].read(), expected)
 
 
-def assert_boxes(array, expected):
+def assert_tiles(array, expected):
     assert_same(array.read(), expected)
-    for box in boxes_of(array.shape, random.Random(0)):
-        assert_same(array.read_box(box), expected[box])
+    for tile in tiles_of(array.shape, random.Random(0)):
+        assert_same(array.read_tile(tile), expected[tile])
 
 
 SHAPES = [(), (0, 3), (9,), (3, 4, 5), (700, 300), (3, 5, 2500), (2, 300, 3, 7)]
 
 
-@pytest.mark.parametrize("kind", WITH_BOXES)
-def test_boxes_are_what_slicing_gives(kind, tmp_path, monkeypatch):
+@pytest.mark.parametrize("kind", WITH_TILES)
+def test_tiles_are_what_slicing_gives(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(serialization, "MAX_CHUNK_SIZE", 10_004)
     arrays = {f"a{i}": counting(*shape) for i, shape in enumerate(SHAPES)}
     arrays["half"] = counting(5, 6, dtype="bfloat16")
     for name, array in stored(kind, arrays, tmp_path).items():
-        assert_boxes(array, arrays[name])
-    with pytest.raises(IndexError, match="not a box"):
-        array.read_box(tuple(slice(0, n + 1) for n in array.shape))
+        assert_tiles(array, arrays[name])
+    with pytest.raises(IndexError, match="not a tile"):
+        array.read_tile(tuple(slice(0, n + 1) for n in array.shape))
 
 
 @pytest.mark.parametrize("kind", ["npz", "zipped"])
@@ -422,19 +422,19 @@ def test_npz_in_other_orders_of_axes_and_bytes(kind, tmp_path):
         for i, dtype in enumerate(("<f4", ">f4", ">c8", ">i2"))
     }
     for name, array in stored(kind, arrays, tmp_path).items():
-        assert_boxes(array, arrays[name].astype(arrays[name].dtype.name))
+        assert_tiles(array, arrays[name].astype(arrays[name].dtype.name))
 
 
-@pytest.mark.parametrize("kind", WITH_BOXES)
+@pytest.mark.parametrize("kind", WITH_TILES)
 @pytest.mark.parametrize("axis", [0, 1, 2])
-def test_a_box_reads_only_its_own_bytes(kind, axis, tmp_path, bytes_read):
+def test_a_tile_reads_only_its_own_bytes(kind, axis, tmp_path, bytes_read):
     array = stored(kind, {"a": counting(8, 16, 2048)}, tmp_path)["a"]
-    box = tuple(
+    tile = tuple(
         slice(n // 4, n // 2) if i == axis else slice(0, n) for i, n in enumerate(array.shape)
     )
-    array.read_box(box)  # The first box of an .npz has the whole array's CRC checked.
+    array.read_tile(tile)  # The first tile of an .npz has the whole array's CRC checked.
     bytes_read.clear()
-    assert array.read_box(box).nbytes == sum(bytes_read)
+    assert array.read_tile(tile).nbytes == sum(bytes_read)
 
 
 @pytest.mark.parametrize("kind", ["npz", "zipped"])
@@ -466,7 +466,7 @@ EIGHT_BITS = [code for code in SAFETENSORS_DTYPES if code.startswith("F8")]
 def test_8_bit_floats_load_bit_for_bit(code, tmp_path):
     path = write_by_hand(tmp_path / "model", {"a": (code, [16, 16], bytes(range(256)))})
     expected = counting(16, 16, dtype="u1").view(SAFETENSORS_DTYPES[code])
-    assert_boxes(read_checkpoint(path)["a"], expected)
+    assert_tiles(read_checkpoint(path)["a"], expected)
 
 
 @pytest.mark.torch
@@ -547,7 +547,7 @@ def assert_fills(source, tree):
     assert report.unused == ()
 
 
-@pytest.mark.parametrize("kind", [*WITH_BOXES, "orbax"])
+@pytest.mark.parametrize("kind", [*WITH_TILES, "orbax"])
 @pytest.mark.parametrize("case", TOLD_BY_THE_FILE)
 def test_an_array_named_value_is_told_from_a_box(kind, case, tmp_path):
     write_leaves(kind, tree := TOLD_BY_THE_FILE[case], path := tmp_path / "model")

@@ -8,8 +8,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from safetensors.numpy import load_file
 
 import unifreeze
-from unifreeze.weights import windows
-from unifreeze.weights.devices import placed_like
+from unifreeze.weights.values import tiles
+from unifreeze.weights.values.devices import placed_like
 
 LAYERS, NAME = 4, "layers.dense.kernel"
 STACK = np.arange(LAYERS * 24 * 256, dtype=np.float32).reshape(LAYERS, 24, 256)
@@ -17,8 +17,8 @@ STACK = np.arange(LAYERS * 24 * 256, dtype=np.float32).reshape(LAYERS, 24, 256)
 
 @pytest.fixture(params=[1, 2], ids=["one device", "sharded"])
 def sharding(request, monkeypatch):
-    monkeypatch.setattr(windows, "CHUNK_BYTES", 5000)
-    monkeypatch.setattr(windows, "LARGE_BYTES", 10_000)
+    monkeypatch.setattr(tiles, "CHUNK_BYTES", 5000)
+    monkeypatch.setattr(tiles, "LARGE_BYTES", 10_000)
     mesh = Mesh(jax.devices("cpu")[: request.param], "x")
     return NamedSharding(mesh, PartitionSpec(None, "x"))
 

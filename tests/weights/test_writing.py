@@ -37,8 +37,13 @@ def arrays(value):
     return {name: np.full((2, 3), value, "f") for name in PLACES}
 
 
+def in_one_part(name, array):
+    tile = tuple(slice(0, length) for length in array.shape)
+    return Tensor(name, array.shape, array.dtype, lambda: [(tile, array)])
+
+
 def tensors(value=2):
-    return [Tensor.whole(name, array) for name, array in arrays(value).items()]
+    return [in_one_part(name, array) for name, array in arrays(value).items()]
 
 
 def values(*files):
@@ -100,12 +105,12 @@ def test_the_bytes_are_those_of_the_library(found, tmp_path):
         for i, shape in enumerate(shapes)
     }
     save_file(given, tmp_path / "theirs", found)
-    write_tensors(tmp_path / "ours", [Tensor.whole(*item) for item in given.items()], found)
+    write_tensors(tmp_path / "ours", [in_one_part(*item) for item in given.items()], found)
     assert (tmp_path / "ours").read_bytes() == (tmp_path / "theirs").read_bytes()
 
 
 def test_every_dtype_has_its_code(out):
-    given = [Tensor.whole(code, np.ones(3, dtype)) for code, dtype in SAFETENSORS_DTYPES.items()]
+    given = [in_one_part(code, np.ones(3, dtype)) for code, dtype in SAFETENSORS_DTYPES.items()]
     write_tensors(out, given, None)
     with safe_open(out, "numpy") as opened:
         assert all(opened.get_slice(code).get_dtype() == code for code in SAFETENSORS_DTYPES)
@@ -113,7 +118,7 @@ def test_every_dtype_has_its_code(out):
 
 @pytest.mark.parametrize("shape", [(3, 4, 5), (2, 3, 20_000), (40_000, 3, 3), (2, 200, 200)])
 @pytest.mark.parametrize("axes", [(), (0,), (1,), (2,), (0, 1, 2)])
-def test_boxes_in_any_order_and_layout(shape, axes, out):
+def test_tiles_in_any_order_and_layout(shape, axes, out):
     array = np.asfortranarray(np.arange(np.prod(shape), dtype="f").reshape(shape))
     array.flags.writeable = False
     cuts = [[slice(1, n), slice(0, 1)] if i in axes else [slice(0, n)] for i, n in enumerate(shape)]
@@ -155,12 +160,12 @@ def test_one_part_is_held_at_a_time(out):
 )
 def test_what_the_format_cannot_hold(name, dtype, message, out):
     with pytest.raises(SpecError, match=message):
-        write_tensors(out, [*tensors(), Tensor.whole(name, np.ones(2, dtype))], None)
+        write_tensors(out, [*tensors(), in_one_part(name, np.ones(2, dtype))], None)
     assert not out.exists()
 
 
 def test_a_header_that_the_library_would_refuse(out, monkeypatch):
-    monkeypatch.setattr("unifreeze.weights.tensor_file._LONGEST_HEADER", 100)
+    monkeypatch.setattr("unifreeze.weights.tensor_file.LARGEST_HEADER", 100)
     with pytest.raises(SpecError, match="100 MB"):
         write_tensors(out, tensors(), None)
 

@@ -16,7 +16,7 @@ from unifreeze.regions.region import Region
 from unifreeze.view.leaf import Leaf, LeafType, is_key, key_data
 from unifreeze.view.node import Node
 from unifreeze.view.paths import Path
-from unifreeze.weights.devices import on_host
+from unifreeze.weights.values.devices import on_host
 
 KEEP_A_COPY = "Keep before = copy.deepcopy(model) from before training."
 

@@ -21,7 +21,7 @@ from unifreeze.spec.parser import parse_selection
 from unifreeze.spec.syntax import Index
 from unifreeze.view.leaf import output_axis
 from unifreeze.view.paths import Path
-from unifreeze.weights.keys import Key
+from unifreeze.weights.pairing.keys import Key
 from unifreeze.weights.rename import Renames, checked, matching, renamed
 
 Place = tuple[int, Region]

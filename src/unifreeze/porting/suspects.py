@@ -9,7 +9,7 @@ from unifreeze.porting.heuristics import QKV, by_name, is_buffer, is_fused, word
 from unifreeze.porting.pools import Match, Pool
 from unifreeze.view.node import natural_order
 from unifreeze.view.paths import Path
-from unifreeze.weights.keys import Key, key_of
+from unifreeze.weights.pairing.keys import Key, key_of
 
 
 def is_spelt_out(source: LayerArray, target: LayerArray) -> bool:

@@ -12,9 +12,9 @@ from unifreeze.porting.certain import is_incidental
 from unifreeze.porting.pools import Match
 from unifreeze.text import quoted
 from unifreeze.view.paths import Path
-from unifreeze.weights.align import align
 from unifreeze.weights.model import Model
-from unifreeze.weights.pieces import Piece
+from unifreeze.weights.pairing.align import align
+from unifreeze.weights.pairing.pieces import Piece
 from unifreeze.weights.rename import Renames
 
 _Spot = tuple[int, tuple[int, ...], bool]

@@ -128,13 +128,6 @@ class Region:
             return self.put(array, self.take(array) + joined)
         return _at(array, axis, box[axis]).add(joined, **_ASCENDING)
 
-    def take_on_host(self, array: np.ndarray) -> np.ndarray:
-        """Like `take`, which would narrow float64 and go through a device."""
-        if self.whole:
-            return array
-        taken = [array[np.ix_(*map(positions, box))].ravel() for box in self.boxes]
-        return np.concatenate(taken).reshape(self.joined_shape)
-
     def put_on_host(self, array: np.ndarray, joined: np.ndarray) -> np.ndarray:
         """Like `put`, for NumPy."""
         array = array.astype(jnp.promote_types(array.dtype, joined.dtype))

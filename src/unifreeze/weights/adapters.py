@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from unifreeze.errors import warn
 from unifreeze.view.paths import dotted
 from unifreeze.weights.model import ModelArray
-from unifreeze.weights.pieces import Piece
+from unifreeze.weights.pairing.pieces import Piece
 from unifreeze.weights.report import listed
 
 _ADAPTER = re.compile(r"(?<![a-z])(?:[dq]?lora|adapters?|ia3|modules_to_save)(?![a-z])", re.I)

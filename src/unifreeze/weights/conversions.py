@@ -17,10 +17,10 @@ from unifreeze.weights.decide import Decider, Doubt
 from unifreeze.weights.model import ModelArray
 from unifreeze.weights.moves import Move, Resizing
 from unifreeze.weights.options import Declared
-from unifreeze.weights.outputs import as_ordinary_matrix, as_stored
-from unifreeze.weights.pieces import Pair, Piece
+from unifreeze.weights.pairing.outputs import as_ordinary_matrix, as_stored
+from unifreeze.weights.pairing.pieces import Pair, Piece
 from unifreeze.weights.report import listed
-from unifreeze.weights.resize import grid_of, is_named_for_positions, resized
+from unifreeze.weights.values.resize import grid_of, is_named_for_positions, resized
 
 Action = Literal["copied", "grown", "shrunk", "resized", "converted"]
 Functions = Mapping[int, Sequence[tuple[Region, Callable[..., Any]]]]

@@ -12,21 +12,21 @@ from unifreeze.regions.intervals import Layer
 from unifreeze.regions.region import Region
 from unifreeze.view.paths import dotted
 from unifreeze.weights import manifest
-from unifreeze.weights.align import align
-from unifreeze.weights.assemble import Assembly, alternatives, by_target
 from unifreeze.weights.conversions import Allowed, Conversion, find_conversions, misfits
 from unifreeze.weights.manifest import SavedArray
 from unifreeze.weights.model import Arrays, Model, ModelArray, stacks_of
 from unifreeze.weights.moves import Move
 from unifreeze.weights.options import Declared
-from unifreeze.weights.pieces import Pair, Piece, spare, unpaired
-from unifreeze.weights.progress import Advance
+from unifreeze.weights.pairing.align import align
+from unifreeze.weights.pairing.pieces import Pair, Piece, spare, unpaired
+from unifreeze.weights.pairing.ties import for_copies
 from unifreeze.weights.rename import Renames
 from unifreeze.weights.report import listed
 from unifreeze.weights.select import choose_layouts
-from unifreeze.weights.sliced import mask_of, put
-from unifreeze.weights.ties import for_copies
-from unifreeze.weights.windows import LazyArray, Window, narrowed, whole
+from unifreeze.weights.values.assemble import Assembly, alternatives, by_target
+from unifreeze.weights.values.progress import Advance
+from unifreeze.weights.values.sliced import mask_of, put
+from unifreeze.weights.values.tiles import LazyArray, Tile, narrowed, whole
 
 
 class Pairing:
@@ -120,13 +120,13 @@ class Pairing:
             ways = alternatives(self._from_base[i])
             for array, conversions in zip(self.in_base(i), ways, strict=True):
                 digests = manifest.digests(record.part, record.form, record.saved, array)
-                for piece, window, ours, theirs in zip(
+                for piece, tile, ours, theirs in zip(
                     *_layers(i, record.part), digests, record.digests, strict=True
                 ):
                     if ours == theirs:
                         continue
-                    excused = excuses.array(i, conversions, dtype=bool).read(window)
-                    if not (excused | mask_of(record.saved, array.shape).read(window)).all():
+                    excused = excuses.array(i, conversions, dtype=bool).read(tile)
+                    if not (excused | mask_of(record.saved, array.shape).read(tile)).all():
                         found.append(piece.text(self.parts))
                 advance(array.nbytes)
         return found
@@ -209,13 +209,13 @@ class Delta:
         return self._values[i]
 
 
-def _layers(i: int, part: ModelArray) -> tuple[list[Piece], list[Window]]:
+def _layers(i: int, part: ModelArray) -> tuple[list[Piece], list[Tile]]:
     """What each of a record's digests is of."""
     if (axis := part.stack) is None:
         return [Piece(i)], [whole(part.shape)]
     numbers = range(part.shape[axis])
-    windows = [narrowed(whole(part.shape), axis, k, k + 1) for k in numbers]
-    return [Piece(i, (Layer(axis, k),)) for k in numbers], windows
+    tiles = [narrowed(whole(part.shape), axis, k, k + 1) for k in numbers]
+    return [Piece(i, (Layer(axis, k),)) for k in numbers], tiles
 
 
 def _shapes(parts: Sequence[ModelArray]) -> Model:

@@ -13,8 +13,6 @@ from unifreeze.errors import MismatchError, SpecError, warn
 from unifreeze.view.paths import dotted
 from unifreeze.weights import folders
 from unifreeze.weights.account import account
-from unifreeze.weights.align import align
-from unifreeze.weights.assemble import Assembly, by_target
 from unifreeze.weights.conversions import (
     Allowed,
     Conversion,
@@ -29,8 +27,9 @@ from unifreeze.weights.files import read_checkpoint
 from unifreeze.weights.halves import whole_model
 from unifreeze.weights.model import Model, ModelArray
 from unifreeze.weights.options import Declared
-from unifreeze.weights.pieces import Pair, Piece, overlapping, spare, unpaired
-from unifreeze.weights.progress import Advance, progress
+from unifreeze.weights.pairing.align import align
+from unifreeze.weights.pairing.pieces import Pair, Piece, overlapping, spare, unpaired
+from unifreeze.weights.pairing.ties import for_copies
 from unifreeze.weights.rename import Renames
 from unifreeze.weights.report import TransferReport, listed, ordered
 from unifreeze.weights.restore import restored_arrays
@@ -42,8 +41,9 @@ from unifreeze.weights.select import (
     choose_whole,
 )
 from unifreeze.weights.tensor_file import Tensor
-from unifreeze.weights.ties import for_copies
-from unifreeze.weights.windows import LazyArray, Window
+from unifreeze.weights.values.assemble import Assembly, by_target
+from unifreeze.weights.values.progress import Advance, progress
+from unifreeze.weights.values.tiles import LazyArray, Tile
 
 
 def export(
@@ -260,9 +260,9 @@ def _unfilled(paths: Sequence[str], unused: Sequence[str]) -> str:
 def _tensor(like: Model, j: int, array: LazyArray, advance: Advance) -> Tensor:
     value, leaf = like.values[j], like.flat.view.leaves[like.leaves[j]]
 
-    def parts() -> Iterator[tuple[Window, np.ndarray]]:
-        for window in array.layers(like.parts[j].layer_axis):
-            yield window, (values := array.read(window))
+    def parts() -> Iterator[tuple[Tile, np.ndarray]]:
+        for tile in array.layers(like.parts[j].layer_axis):
+            yield tile, (values := array.read(tile))
             advance(values.nbytes)
             del values
 

@@ -10,9 +10,7 @@ import numpy as np
 
 from unifreeze.backends.protocol import ForeignArray
 from unifreeze.errors import CheckpointError, SpecError
-
-Box = tuple[slice, ...]
-"""One `slice(start, stop)` for each axis."""
+from unifreeze.weights.values.tiles import Tile, shape_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,27 +22,27 @@ class FileArray(ForeignArray):
     shape: tuple[int, ...]
     dtype: np.dtype
     load: Callable[[], Any] = field(repr=False)
-    load_box: Callable[[Box], np.ndarray] | None = field(default=None, repr=False)
+    load_tile: Callable[[Tile], np.ndarray] | None = field(default=None, repr=False)
 
     @property
-    def reads_boxes(self) -> bool:
+    def reads_tiles(self) -> bool:
         """Whether a part of it can be read for less than the whole costs."""
-        return self.load_box is not None
+        return self.load_tile is not None
 
     def read(self) -> np.ndarray:
         """Load this one array, into memory that nothing else holds."""
         return self._checked(self.load, self.shape)
 
-    def read_box(self, box: Box) -> np.ndarray:
-        """Load a part into a new, writable array. Unless `reads_boxes`, this reads it all."""
-        if len(box) != len(self.shape) or not all(
+    def read_tile(self, tile: Tile) -> np.ndarray:
+        """Load a part into a new, writable array. Unless `reads_tiles`, this reads it all."""
+        if len(tile) != len(self.shape) or not all(
             part.step in (None, 1) and 0 <= part.start <= part.stop <= size
-            for part, size in zip(box, self.shape, strict=True)
+            for part, size in zip(tile, self.shape, strict=True)
         ):
-            raise IndexError(f"{box} is not a box of '{self.name}', of shape {self.shape}")
-        if (load_box := self.load_box) is None:
-            return np.array(self.read()[box])
-        return self._checked(lambda: load_box(box), tuple(part.stop - part.start for part in box))
+            raise IndexError(f"{tile} is not a tile of '{self.name}' {self.shape}")
+        if (load_tile := self.load_tile) is None:
+            return np.array(self.read()[tile])
+        return self._checked(lambda: load_tile(tile), shape_of(tile))
 
     def _checked(self, load: Callable[[], Any], shape: tuple[int, ...]) -> np.ndarray:
         try:

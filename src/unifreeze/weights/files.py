@@ -12,6 +12,7 @@ from unifreeze.view.paths import split_keys
 from unifreeze.weights import formats
 from unifreeze.weights.file_array import Listing, reading
 from unifreeze.weights.formats.boxed import unboxed
+from unifreeze.weights.formats.safetensors import is_safetensors
 
 FORMAT_KEY = "unifreeze.format"
 SPEC_KEY = "unifreeze.spec"
@@ -75,7 +76,7 @@ def _reader(file: Path) -> Callable[[Path], Listing]:
         raise CheckpointError(f"{file} is empty")
     if start.startswith(b"version https://git-lfs"):
         raise CheckpointError(f"{file} is a Git LFS pointer, not the weights. Run: git lfs pull")
-    if start[4:9] == b"\0\0\0\0{":
+    if is_safetensors(file):
         return formats.list_safetensors
     if start.startswith(b"PK"):
         return formats.list_npz

@@ -14,9 +14,9 @@ import jax
 from unifreeze.errors import CheckpointError, MismatchError, warn
 from unifreeze.weights import writing
 from unifreeze.weights.files import has_shards, read_checkpoint, saved_spec
-from unifreeze.weights.formats import open_safetensors
+from unifreeze.weights.formats.safetensors import is_safetensors, open_safetensors
 from unifreeze.weights.report import listed
-from unifreeze.weights.tensor_file import Tensor, check_tensors, is_safetensors, write_tensors
+from unifreeze.weights.tensor_file import Tensor, check_tensors, write_tensors
 
 _SUFFIX, _INDEX, _SINGLE = ".safetensors", ".safetensors.index.json", "model.safetensors"
 _WEIGHTS = re.compile(

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from unifreeze.planning.halves import Around, Halves, Pair, are_halves, refuse_frozen_half
-from unifreeze.weights.devices import lazily, placed_by_layer
-from unifreeze.weights.progress import Advance
-from unifreeze.weights.sliced import put, taken
-from unifreeze.weights.windows import LazyArray, Surplus, filled_by
+from unifreeze.weights.values.devices import lazily, placed_by_layer
+from unifreeze.weights.values.progress import Advance
+from unifreeze.weights.values.sliced import put, taken
+from unifreeze.weights.values.tiles import LazyArray, Surplus, filled_by
 
 
 def whole_model(params: Any) -> Any:

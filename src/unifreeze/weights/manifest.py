@@ -24,14 +24,14 @@ from unifreeze.errors import CheckpointError
 from unifreeze.regions.region import Region
 from unifreeze.view.leaf import Axis
 from unifreeze.view.paths import dotted
-from unifreeze.weights.devices import lazily
 from unifreeze.weights.file_array import reading
 from unifreeze.weights.files import FORMAT_KEY, SPEC_KEY
 from unifreeze.weights.formats import open_safetensors
 from unifreeze.weights.model import ModelArray
 from unifreeze.weights.readings import ROLES, USUAL_AXES, with_windows
-from unifreeze.weights.sliced import mask_of
-from unifreeze.weights.windows import LazyArray, Surplus, Window, chunks, narrowed, whole
+from unifreeze.weights.values.devices import lazily
+from unifreeze.weights.values.sliced import mask_of
+from unifreeze.weights.values.tiles import LazyArray, Surplus, Tile, chunks, narrowed, whole
 
 VERSION = 1
 _MODEL_KEY = "unifreeze.model"
@@ -60,10 +60,10 @@ def digests(
     """Equal for the same frozen values in any layout, and after a cast to bfloat16."""
     gone, everything = mask_of(saved, part.shape), whole(part.shape)
 
-    def digest(window: Window) -> str | None:
-        if (trained := gone.read(window)).all():
+    def digest(tile: Tile) -> str | None:
+        if (trained := gone.read(tile)).all():
             return None
-        layer = array.read(window)
+        layer = array.read(tile)
         if part.stack is not None:
             layer, trained = layer.squeeze(part.stack), trained.squeeze(part.stack)
         layer, trained = np.atleast_1d(layer, trained)
@@ -189,8 +189,8 @@ def _checksum(found: Mapping[str, str], arrays: Mapping[str, LazyArray]) -> str:
     listing = [[name, array.dtype.name, array.shape] for name, array in sorted(arrays.items())]
     checksum = hashlib.sha256(json.dumps([texts, listing]).encode())
     for _, array in sorted(arrays.items()):
-        for window in array.layers(0):
-            checksum.update(array.read(window).ravel().view(np.uint8).data)
+        for tile in array.layers(0):
+            checksum.update(array.read(tile).ravel().view(np.uint8).data)
     return checksum.hexdigest()
 
 

@@ -20,8 +20,8 @@ from unifreeze.view.leaf import Leaf, LeafType, Statistic
 from unifreeze.view.outline import Outline
 from unifreeze.view.paths import Path, spelt
 from unifreeze.view.view import View
-from unifreeze.weights.devices import has_values, lazily, read_whole
-from unifreeze.weights.windows import LazyArray, Surplus, in_memory
+from unifreeze.weights.values.devices import has_values, lazily, read_whole
+from unifreeze.weights.values.tiles import LazyArray, Surplus, in_memory
 
 Purpose = Literal["parameter", "extra", "fixed", "state", "transient"]
 Value = TypeVar("Value")

@@ -107,7 +107,7 @@ class Move(NamedTuple):
     def leading(self) -> list[tuple[int, int, int]]:
         """The factors that lead an axis on both sides, with those two axes, in the source's order.
 
-        A run of such a factor's positions is a window of the source, and one of the target.
+        A run of such a factor's positions is a tile of the source, and one of the target.
         """
         targets = {axis[0]: n for n, axis in enumerate(self.joined) if axis}
         firsts = itertools.accumulate(map(len, self.factors), initial=0)

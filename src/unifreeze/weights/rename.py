@@ -117,8 +117,11 @@ def _apply(
     # Each segment ends in a dot here, so that `**.` can stand for no segment at all.
     pattern = "".join(f"{segment}." for segment in segments(entry)).replace("**.", "**")
     pieces, found = _WILDCARD.split(pattern), {}
+    first = tuple(pieces[0].split(".")[:-1])
     for i, names in enumerate(spellings):
         for name in names:
+            if name[len(left_out) : len(left_out) + len(first)] != first:
+                continue
             text = "".join(f"{segment}." for segment in name[len(left_out) :])
             match = _match(pieces, text) if name[: len(left_out)] == left_out else None
             if match is not None:

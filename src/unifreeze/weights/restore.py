@@ -14,15 +14,15 @@ from unifreeze.backends.protocol import ForeignArray
 from unifreeze.errors import MismatchError, SpecError, warn
 from unifreeze.planning.halves import Halves, are_halves
 from unifreeze.weights.deltas import Delta
-from unifreeze.weights.devices import placed_by_layer
 from unifreeze.weights.halves import joined_lazily, split_like
 from unifreeze.weights.model import Model
 from unifreeze.weights.options import Declared
-from unifreeze.weights.progress import progress
 from unifreeze.weights.rename import Renames
 from unifreeze.weights.report import listed
 from unifreeze.weights.select import Selectors, choose
-from unifreeze.weights.windows import LazyArray
+from unifreeze.weights.values.devices import placed_by_layer
+from unifreeze.weights.values.progress import progress
+from unifreeze.weights.values.tiles import LazyArray
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 

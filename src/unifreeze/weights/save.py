@@ -17,12 +17,12 @@ from unifreeze.weights.formats import READABLE
 from unifreeze.weights.halves import whole_model
 from unifreeze.weights.manifest import SavedArray
 from unifreeze.weights.model import Model
-from unifreeze.weights.pieces import unpaired
-from unifreeze.weights.progress import progress
+from unifreeze.weights.pairing.pieces import unpaired
 from unifreeze.weights.report import listed
-from unifreeze.weights.sliced import mask_of, taken
 from unifreeze.weights.tensor_file import Tensor
-from unifreeze.weights.windows import LazyArray, Window, chunks, whole
+from unifreeze.weights.values.progress import progress
+from unifreeze.weights.values.sliced import mask_of, taken
+from unifreeze.weights.values.tiles import LazyArray, Tile, chunks, whole
 
 
 def save(
@@ -87,8 +87,8 @@ def save(
 
 
 def _tensor(name: str, array: LazyArray) -> Tensor:
-    def parts() -> Iterator[tuple[Window, np.ndarray]]:
-        return ((window, array.read(window)) for window in array.layers(0))
+    def parts() -> Iterator[tuple[Tile, np.ndarray]]:
+        return ((tile, array.read(tile)) for tile in array.layers(0))
 
     return Tensor(name, array.shape, array.dtype, parts)
 
@@ -127,10 +127,10 @@ def _require_unmoved(
 def _has_moved(record: SavedArray, array: LazyArray, before: LazyArray) -> bool:
     trained = mask_of(record.saved, array.shape)
 
-    def differs(window: Window) -> bool:
-        then = before.read(window)
+    def differs(tile: Tile) -> bool:
+        then = before.read(tile)
         axis = next((axis for axis, length in enumerate(then.shape) if length > 1), 0)
-        cuts = (chunks(x, axis, then.itemsize) for x in (window, whole(then.shape)))
+        cuts = (chunks(x, axis, then.itemsize) for x in (tile, whole(then.shape)))
         for chunk, inside in zip(*cuts, strict=True):
             a, b = array.read(chunk), then[(*inside, ...)]
             changed = (a != b) & ~trained.read(chunk)

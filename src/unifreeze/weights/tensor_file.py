@@ -10,9 +10,8 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from unifreeze.errors import SpecError
-from unifreeze.weights.formats import SAFETENSORS_DTYPES
-
-Box = tuple[slice, ...]
+from unifreeze.weights.formats.safetensors import LARGEST_HEADER, SAFETENSORS_DTYPES
+from unifreeze.weights.values.tiles import Tile
 
 _CODES = {dtype: code for code, dtype in SAFETENSORS_DTYPES.items()}
 # The library's order. Wide dtypes come first, so that every tensor is aligned.
@@ -22,7 +21,6 @@ _ORDER = (
     *("F8_E5M2FNUZ", "F8_E4M3FNUZ", "F8_E8M0", "F8_E4M3", "F8_E5M2", "I8", "U8", "BOOL"),
 )
 _METADATA = "__metadata__"
-_LONGEST_HEADER = 100_000_000
 _LONG_ROW, _BLOCK = 2**16, 2**20
 
 
@@ -32,26 +30,12 @@ class Tensor(NamedTuple):
     name: str
     shape: tuple[int, ...]
     dtype: np.dtype
-    parts: Callable[[], Iterable[tuple[Box, np.ndarray]]]
-    """Gives disjoint boxes that cover the array, each with values of its shape and this dtype."""
-
-    @classmethod
-    def whole(cls, name: str, array: np.ndarray) -> "Tensor":
-        """The tensor of an array that is in memory already."""
-        box = tuple(slice(0, length) for length in array.shape)
-        return cls(name, array.shape, array.dtype, lambda: [(box, array)])
+    parts: Callable[[], Iterable[tuple[Tile, np.ndarray]]]
+    """Gives disjoint tiles that cover the array, each with values of its shape and this dtype."""
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
-
-
-def is_safetensors(file: Path) -> bool:
-    """Whether this is a file that starts as safetensors do."""
-    if not file.is_file():
-        return False
-    with file.open("rb") as stream:
-        return stream.read(9)[4:] == b"\0\0\0\0{"
 
 
 def check_tensors(tensors: Sequence[Tensor]) -> None:
@@ -94,7 +78,7 @@ def _header(
         }
     text = json.dumps(entries, ensure_ascii=False, separators=(",", ":"), default=int).encode()
     text += b" " * (-len(text) % 8)
-    if len(text) > _LONGEST_HEADER:
+    if len(text) > LARGEST_HEADER:
         raise SpecError("the names and the metadata take over 100 MB, which safetensors refuses")
     return len(text).to_bytes(8, "little") + text, starts
 
@@ -102,15 +86,15 @@ def _header(
 def _write_parts(stream: BinaryIO, start: int, tensor: Tensor) -> None:
     name, shape, dtype, parts = tensor
     count = 0
-    for box, values in parts():
-        sizes = tuple(len(range(length)[part]) for length, part in zip(shape, box, strict=True))
+    for tile, values in parts():
+        sizes = tuple(len(range(length)[part]) for length, part in zip(shape, tile, strict=True))
         if (values.shape, values.dtype) != (sizes, dtype):
             raise ValueError(
                 f"a part of '{name}' is {values.dtype}{list(values.shape)}, "
                 f"not {dtype}{list(sizes)}"
             )
         if values.size:
-            _put(stream, start, shape or (1,), box or (slice(0, 1),), np.atleast_1d(values))
+            _put(stream, start, shape or (1,), tile or (slice(0, 1),), np.atleast_1d(values))
         count += values.size
         del values
     if count != math.prod(shape):
@@ -118,18 +102,18 @@ def _write_parts(stream: BinaryIO, start: int, tensor: Tensor) -> None:
 
 
 def _put(
-    stream: BinaryIO, start: int, shape: tuple[int, ...], box: Box, values: np.ndarray
+    stream: BinaryIO, start: int, shape: tuple[int, ...], tile: Tile, values: np.ndarray
 ) -> None:
-    """Write a box of the array that lies at `start`, a small block of rows at a time.
+    """Write a tile of the array that lies at `start`, a small block of rows at a time.
 
-    Short rows that the box fills only in part are read back and patched, since a layer on the last
+    Short rows that the tile fills only in part are read back and patched, since a layer on the last
     axis would otherwise take a write for each element.
     """
     row = math.prod(shape[1:]) * values.itemsize
-    start += box[0].indices(shape[0])[0] * row
+    start += tile[0].indices(shape[0])[0] * row
     if row > _LONG_ROW:
         for i, inner in enumerate(values):
-            _put(stream, start + i * row, shape[1:], box[1:], inner)
+            _put(stream, start + i * row, shape[1:], tile[1:], inner)
         return
     step = _BLOCK // row
     for i in range(0, len(values), step):
@@ -140,6 +124,6 @@ def _put(
             stream.seek(start + i * row)
             found = bytearray(stream.read(len(rows) * row))
             block = np.frombuffer(found, values.dtype).reshape(len(rows), *shape[1:])
-            block[:, *box[1:]] = rows
+            block[:, *tile[1:]] = rows
         stream.seek(start + i * row)
         stream.write(block.reshape(-1).view(np.uint8).data)

@@ -14,8 +14,6 @@ from unifreeze.errors import MismatchError, SpecError
 from unifreeze.regions.region import Region
 from unifreeze.weights.account import account
 from unifreeze.weights.adapters import warn_of_adapters
-from unifreeze.weights.align import align
-from unifreeze.weights.assemble import Assembly, by_target
 from unifreeze.weights.conversions import (
     Allowed,
     Conversion,
@@ -23,16 +21,14 @@ from unifreeze.weights.conversions import (
     find_conversions,
     misfits,
 )
-from unifreeze.weights.devices import placed_by_layer, placed_like
 from unifreeze.weights.files import read_checkpoint, saved_spec
 from unifreeze.weights.model import Model, ModelArray
 from unifreeze.weights.moves import Move
 from unifreeze.weights.options import Declared
-from unifreeze.weights.pieces import Pair, Piece, spare, unpaired
-from unifreeze.weights.progress import progress
+from unifreeze.weights.pairing.align import align
+from unifreeze.weights.pairing.pieces import Pair, Piece, spare, unpaired
 from unifreeze.weights.rename import Renames
 from unifreeze.weights.report import TransferReport, listed, ordered
-from unifreeze.weights.resize import padded_with_means
 from unifreeze.weights.select import (
     Selectors,
     choose,
@@ -40,6 +36,10 @@ from unifreeze.weights.select import (
     choose_layouts,
     choose_whole,
 )
+from unifreeze.weights.values.assemble import Assembly, by_target
+from unifreeze.weights.values.devices import placed_by_layer, placed_like
+from unifreeze.weights.values.progress import progress
+from unifreeze.weights.values.resize import padded_with_means
 
 
 def transfer(

@@ -64,7 +64,7 @@ def list_msgpack(file: Path) -> Listing:
         for keys, leaf in _leaves(tree, ()):
             name = ".".join(keys)
             if isinstance(leaf, RawArray):
-                array = FileArray(file, name, leaf.shape, leaf.dtype, leaf.read, leaf.read_box)
+                array = FileArray(file, name, leaf.shape, leaf.dtype, leaf.read, leaf.read_tile)
                 listing[keys] = array
             elif isinstance(leaf, (int, float, complex)):
                 load = functools.partial(np.array, leaf)

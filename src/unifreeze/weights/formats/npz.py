@@ -15,9 +15,10 @@ import numpy as np
 from numpy.lib import format as npy
 
 from unifreeze.errors import CheckpointError
-from unifreeze.weights.file_array import Box, FileArray, Listing, reading
+from unifreeze.weights.file_array import FileArray, Listing, reading
 from unifreeze.weights.formats.listed_file import ListedFile
 from unifreeze.weights.formats.raw_array import RawArray, bytes_of
+from unifreeze.weights.values.tiles import Tile
 
 _LOCAL_HEADER = struct.Struct("<26xHH")
 """What precedes a member of a zip archive. It ends with the lengths of two more fields."""
@@ -62,11 +63,11 @@ def list_npz(file: Path) -> Listing:
                 raw = RawArray(listed, header.shape, header.dtype, (extent,), header.fortran)
                 load = functools.partial(_read_stored, raw, member, header)
                 check_once = functools.cache(functools.partial(_check_crc, archive, member))
-                load_box = functools.partial(_read_box, raw, check_once)
+                load_tile = functools.partial(_read_tile, raw, check_once)
             else:
-                load, load_box = functools.partial(_read_compressed, archive, member, header), None
+                load, load_tile = functools.partial(_read_compressed, archive, member, header), None
             dtype = header.dtype if header.dtype.isnative else header.dtype.newbyteorder("=")
-            listing[(name,)] = FileArray(file, name, header.shape, dtype, load, load_box)
+            listing[(name,)] = FileArray(file, name, header.shape, dtype, load, load_tile)
     return listing
 
 
@@ -116,9 +117,9 @@ def _check_crc(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> None:
             pass
 
 
-def _read_box(raw: RawArray, check_once: Callable[[], None], box: Box) -> np.ndarray:
+def _read_tile(raw: RawArray, check_once: Callable[[], None], tile: Tile) -> np.ndarray:
     check_once()
-    return _native(raw.read_box(box))
+    return _native(raw.read_tile(tile))
 
 
 def _read_compressed(

@@ -23,7 +23,7 @@ _INDEX_CACHE = {"cache_pool#index": {"total_bytes_limit": 2**30}}
 
 
 def list_orbax(folder: Path) -> Listing:
-    """Its arrays give no boxes, since a compressed chunk is usually a whole array or shard."""
+    """Its arrays give no tiles, since a compressed chunk is usually a whole array or shard."""
     tensorstore = import_extra("tensorstore", "files", folder)
     listing: Listing = {}
     with reading(folder, "it as an Orbax checkpoint"):

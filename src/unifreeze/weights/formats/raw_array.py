@@ -1,4 +1,4 @@
-"""An array whose bytes lie in a file as they would in memory, read whole or by boxes."""
+"""An array whose bytes lie in a file as they would in memory, read whole or by tiles."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unifreeze.weights.file_array import Box
 from unifreeze.weights.formats.listed_file import ListedFile
+from unifreeze.weights.values.tiles import Tile
 
 _PAGE = 2**12
 _SCRATCH = 2**18
@@ -30,12 +30,12 @@ class RawArray(NamedTuple):
         self.file.read_into(self._run(0, bytes_of(array)))
         return array.T if self.fortran else array
 
-    def read_box(self, box: Box) -> np.ndarray:
+    def read_tile(self, tile: Tile) -> np.ndarray:
         """A part of the array. What lies between its rows is read only where that is short."""
-        shape, box = (self.shape[::-1], box[::-1]) if self.fortran else (self.shape, box)
+        shape, tile = (self.shape[::-1], tile[::-1]) if self.fortran else (self.shape, tile)
         strides = [math.prod(shape[i + 1 :]) * self.dtype.itemsize for i in range(len(shape))]
-        start = sum(part.start * stride for part, stride in zip(box, strides, strict=True))
-        array = np.empty(tuple(part.stop - part.start for part in box), self.dtype)
+        start = sum(part.start * stride for part, stride in zip(tile, strides, strict=True))
+        array = np.empty(tuple(part.stop - part.start for part in tile), self.dtype)
         if array.size:
             self.file.read_into(self._scattered(start, strides, array))
         return array.T if self.fortran else array

@@ -39,7 +39,15 @@ _PACKED = {
     "F6_E3M2": (jnp.dtype("float6_e3m2fn"), 6),
 }
 _DTYPE_AND_BITS = {code: (x, 8 * x.itemsize) for code, x in SAFETENSORS_DTYPES.items()} | _PACKED
-_LARGEST_HEADER = 100_000_000
+LARGEST_HEADER = 100_000_000
+
+
+def is_safetensors(file: Path) -> bool:
+    """Whether this is a file that starts as safetensors do."""
+    if not file.is_file():
+        return False
+    with file.open("rb") as stream:
+        return stream.read(9)[4:] == b"\0\0\0\0{"
 
 
 def open_safetensors(file: Path) -> tuple[dict[str, FileArray], dict[str, str]]:
@@ -52,7 +60,7 @@ def open_safetensors(file: Path) -> tuple[dict[str, FileArray], dict[str, str]]:
         listed = ListedFile(file)
         stream = listed.stream()
         length = int.from_bytes(stream.read(8), "little")
-        if length > min(_LARGEST_HEADER, listed.size - 8):
+        if length > min(LARGEST_HEADER, listed.size - 8):
             raise ValueError("its header is too long")
         header = json.loads(stream.read(length).decode())
         metadata = header.pop("__metadata__", None) or {}
@@ -80,7 +88,7 @@ def _array(listed: ListedFile, name: str, entry: dict[str, Any], data_start: int
         refuse = functools.partial(_refuse_packed, listed.path, name, code)
         return FileArray(listed.path, name, shape, dtype, refuse)
     raw = RawArray(listed, shape, dtype, ((data_start + start, stop - start),))
-    return FileArray(listed.path, name, shape, dtype, raw.read, raw.read_box)
+    return FileArray(listed.path, name, shape, dtype, raw.read, raw.read_tile)
 
 
 def _refuse_packed(file: Path, name: str, code: str) -> NoReturn:

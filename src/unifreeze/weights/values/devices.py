@@ -14,9 +14,9 @@ from jax.sharding import AbstractMesh, NamedSharding
 from unifreeze.backends.protocol import ForeignArray
 from unifreeze.errors import SpecError
 from unifreeze.view.leaf import key_data
-from unifreeze.weights import windows
 from unifreeze.weights.file_array import FileArray
-from unifreeze.weights.windows import LazyArray, Surplus, Window, shape_of, whole
+from unifreeze.weights.values import tiles
+from unifreeze.weights.values.tiles import LazyArray, Surplus, Tile, shape_of, whole
 
 # JAX on the CPU reads NumPy's memory without a copy if it starts at a multiple of this.
 _ALIGNMENT = 64
@@ -38,23 +38,23 @@ def has_values(value: Any) -> bool:
 def lazily(
     value: Any, name: Callable[[], str], dtype: Any, stack: int | None, surplus: Surplus
 ) -> LazyArray:
-    """A leaf of a model, to be read in windows. `name` gives what errors call it."""
+    """A leaf of a model, to be read in tiles. `name` gives what errors call it."""
     if isinstance(value, LazyArray):
         return value
     shape, dtype = tuple(getattr(value, "shape", ())), jnp.dtype(dtype)
     everything, is_file = whole(shape), isinstance(value, FileArray)
 
-    def load(window: Window) -> np.ndarray:
-        if window == everything:
+    def load(tile: Tile) -> np.ndarray:
+        if tile == everything:
             return read_whole(value, name)
         if isinstance(value, FileArray):
-            return value.read_box(window)
+            return value.read_tile(tile)
         if isinstance(value, jax.Array) and not _is_in_host_memory(_readable(value, name)):
-            return _from_shards(value, window)
-        return read_whole(value, name)[window]
+            return _from_shards(value, tile)
+        return read_whole(value, name)[tile]
 
     if isinstance(value, FileArray):
-        free = range(len(shape) if value.reads_boxes else 0)
+        free = range(len(shape) if value.reads_tiles else 0)
     elif isinstance(value, np.ndarray) or _is_in_host_memory(value):
         free = range(len(shape))
     else:
@@ -64,10 +64,10 @@ def lazily(
 
 def _axes_to_cut(array: jax.Array, itemsize: int, stack: int | None) -> Sequence[int]:
     """Each shape that is cut out on a device takes a compilation, so only what is large is cut."""
-    if (size := array.size * itemsize) <= windows.LARGE_BYTES:
+    if (size := array.size * itemsize) <= tiles.LARGE_BYTES:
         return []
     layer = size if stack is None else size // array.shape[stack]
-    if layer > windows.LARGE_BYTES and not isinstance(array, Tracer) and array.is_fully_addressable:
+    if layer > tiles.LARGE_BYTES and not isinstance(array, Tracer) and array.is_fully_addressable:
         return range(array.ndim)
     return [] if stack is None else [stack]
 
@@ -94,42 +94,42 @@ def _is_in_host_memory(value: Any) -> bool:
     return [device.platform for device in value.sharding.device_set] == ["cpu"]
 
 
-def _from_shards(array: jax.Array, window: Window) -> np.ndarray:
-    """One window, cut out on each device that has some of it."""
+def _from_shards(array: jax.Array, tile: Tile) -> np.ndarray:
+    """One tile, cut out on each device that has some of it."""
     if not array.is_fully_addressable:
-        return on_host(array)[window]
-    values = np.empty(shape_of(window), array.dtype)
+        return on_host(array)[tile]
+    values = np.empty(shape_of(tile), array.dtype)
     for shard in array.addressable_shards:
-        if shard.replica_id == 0 and (met := _meeting(window, shard.index, array.shape)):
-            in_window, in_shard = met
+        if shard.replica_id == 0 and (met := _meeting(tile, shard.index, array.shape)):
+            in_tile, in_shard = met
             if _is_in_host_memory(shard.data):
-                values[in_window] = np.asarray(shard.data)[in_shard]
+                values[in_tile] = np.asarray(shard.data)[in_shard]
                 continue
             with jax.set_mesh(None):
                 part = jax.lax.dynamic_slice(shard.data, _starts(in_shard), shape_of(in_shard))
             if part.shape == values.shape:
                 return np.asarray(part)
-            values[in_window] = part
+            values[in_tile] = part
     return values
 
 
 def _meeting(
-    window: Window, index: Sequence[slice], shape: tuple[int, ...]
-) -> tuple[Window, Window] | None:
-    """What a window and a shard have in common, counted from the start of each."""
-    in_window, in_shard = [], []
-    for ours, theirs, length in zip(window, index, shape, strict=True):
+    tile: Tile, index: Sequence[slice], shape: tuple[int, ...]
+) -> tuple[Tile, Tile] | None:
+    """What a tile and a shard have in common, counted from the start of each."""
+    in_tile, in_shard = [], []
+    for ours, theirs, length in zip(tile, index, shape, strict=True):
         first, last, _ = theirs.indices(length)
         start, stop = max(ours.start, first), min(ours.stop, last)
         if start >= stop:
             return None
-        in_window.append(slice(start - ours.start, stop - ours.start))
+        in_tile.append(slice(start - ours.start, stop - ours.start))
         in_shard.append(slice(start - first, stop - first))
-    return tuple(in_window), tuple(in_shard)
+    return tuple(in_tile), tuple(in_shard)
 
 
-def _starts(window: Window) -> list[int]:
-    return [part.start for part in window]
+def _starts(tile: Tile) -> list[int]:
+    return [part.start for part in tile]
 
 
 def placed_like(array: Any, like: Any) -> Any:
@@ -175,12 +175,12 @@ def placed_by_layer(
     places = [shard.index for shard in empty.addressable_shards]
     shards = [shard.data for shard in empty.addressable_shards] if is_committed else [empty]
     del empty
-    for window in layers:
-        layer = np.ndarray(shape_of(window), array.dtype, memory)
-        if window != layers[0]:
-            array.read_into(window, layer)
+    for tile in layers:
+        layer = np.ndarray(shape_of(tile), array.dtype, memory)
+        if tile != layers[0]:
+            array.read_into(tile, layer)
         for k, place in enumerate(places):
-            if met := _meeting(window, place, array.shape):
+            if met := _meeting(tile, place, array.shape):
                 with jax.set_mesh(None):
                     shards[k] = _written(shards[k], layer[met[0]], _starts(met[1]))
         jax.block_until_ready(shards)

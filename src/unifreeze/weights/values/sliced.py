@@ -1,4 +1,4 @@
-"""What trains of an array, taken out of it and put back in on the host, a window at a time."""
+"""What trains of an array, taken out of it and put back in on the host, a tile at a time."""
 
 import math
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ import numpy as np
 from unifreeze.regions.grid import as_mask
 from unifreeze.regions.intervals import Box, clip, count_before, positions
 from unifreeze.regions.region import Region
-from unifreeze.weights.windows import LazyArray, Window, filled_by, in_memory, narrowed, shape_of
+from unifreeze.weights.values.tiles import LazyArray, Tile, filled_by, in_memory, narrowed, shape_of
 
 
 def taken(region: Region, array: LazyArray) -> LazyArray:
@@ -22,15 +22,15 @@ def taken(region: Region, array: LazyArray) -> LazyArray:
         first, last = positions(box[0])[[start, start + len(out) - 1]].tolist()
         around = tuple(slice(runs[0][0], runs[-1][1]) for runs in box)
         for a, b in clip(box[0], first, last + 1):
-            window = narrowed(around, 0, first + a, first + b)
+            tile = narrowed(around, 0, first + a, first + b)
             run, out = out[: b - a], out[b - a :]
-            if run.shape == shape_of(window):
-                array.read_into(window, run)
+            if run.shape == shape_of(tile):
+                array.read_into(tile, run)
             else:
-                run[...] = array.read(window)[_index(_clipped(box, window))]
+                run[...] = array.read(tile)[_index(_clipped(box, tile))]
 
-    def load_into(window: Window, out: np.ndarray) -> None:
-        start, stop = window[0].start, window[0].stop
+    def load_into(tile: Tile, out: np.ndarray) -> None:
+        start, stop = tile[0].start, tile[0].stop
         if len(region.boxes) == 1:
             rows_into(region.boxes[0], start, out)
             return
@@ -52,17 +52,17 @@ def put(region: Region, joined: LazyArray, array: LazyArray | None, axis: int | 
         return joined
     dtype = jnp.dtype(jnp.promote_types(array.dtype, joined.dtype)) if array else joined.dtype
 
-    def load_into(window: Window, values: np.ndarray) -> None:
+    def load_into(tile: Tile, values: np.ndarray) -> None:
         if array:
-            array.read_into(window, values)
+            array.read_into(tile, values)
         else:
             values[...] = 0
         for box, offset in _offsets(region):
-            if not all(inside := _clipped(box, window)):
+            if not all(inside := _clipped(box, tile)):
                 continue
             part = tuple(
                 slice(count_before(runs, x.start), count_before(runs, x.stop))
-                for runs, x in zip(box, window, strict=True)
+                for runs, x in zip(box, tile, strict=True)
             )
             if len(region.boxes) > 1:
                 row = math.prod(inner := _lengths(box)[1:])
@@ -97,11 +97,11 @@ def _offsets(region: Region) -> Iterator[tuple[Box, int]]:
         offset += math.prod(_lengths(box))
 
 
-def _clipped(box: Box, window: Window) -> Box:
-    return tuple(clip(runs, x.start, x.stop) for runs, x in zip(box, window, strict=True))
+def _clipped(box: Box, tile: Tile) -> Box:
+    return tuple(clip(runs, x.start, x.stop) for runs, x in zip(box, tile, strict=True))
 
 
-def _index(box: Box) -> Window | tuple[np.ndarray, ...]:
+def _index(box: Box) -> Tile | tuple[np.ndarray, ...]:
     if all(len(runs) == 1 for runs in box):
         return tuple(slice(*runs[0]) for runs in box)
     return np.ix_(*map(positions, box))

@@ -1,4 +1,4 @@
-"""Arrays whose values come to the host a window at a time, so that a stack is never held twice."""
+"""Arrays whose values come to the host a tile at a time, so that a stack is never held twice."""
 
 import math
 from collections.abc import Callable, Collection, Iterator
@@ -8,7 +8,7 @@ import numpy as np
 
 from unifreeze.backends.protocol import ForeignArray
 
-Window = tuple[slice, ...]
+Tile = tuple[slice, ...]
 """One `slice(start, stop)` for each axis of an array."""
 
 CHUNK_BYTES = 2**20
@@ -20,27 +20,27 @@ LARGE_BYTES = 2**23
 _MOST_KEPT = 3  # The queries, keys and values of one fused layer.
 
 
-def whole(shape: tuple[int, ...]) -> Window:
+def whole(shape: tuple[int, ...]) -> Tile:
     return tuple(slice(0, length) for length in shape)
 
 
-def shape_of(window: Window) -> tuple[int, ...]:
-    return tuple(part.stop - part.start for part in window)
+def shape_of(tile: Tile) -> tuple[int, ...]:
+    return tuple(part.stop - part.start for part in tile)
 
 
-def narrowed(window: Window, axis: int, start: int, stop: int) -> Window:
-    return (*window[:axis], slice(start, stop), *window[axis + 1 :])
+def narrowed(tile: Tile, axis: int, start: int, stop: int) -> Tile:
+    return (*tile[:axis], slice(start, stop), *tile[axis + 1 :])
 
 
-def chunks(window: Window, axis: int, itemsize: int) -> Iterator[Window]:
-    """`window` cut along `axis` into parts of `CHUNK_BYTES`, or of one position if that is more."""
-    if not (window and (size := math.prod(shape_of(window)) * itemsize)):
-        yield window
+def chunks(tile: Tile, axis: int, itemsize: int) -> Iterator[Tile]:
+    """`tile` cut along `axis` into parts of `CHUNK_BYTES`, or of one position if that is more."""
+    if not (tile and (size := math.prod(shape_of(tile)) * itemsize)):
+        yield tile
         return
-    start, stop = window[axis].start, window[axis].stop
+    start, stop = tile[axis].start, tile[axis].stop
     step = max(1, CHUNK_BYTES * (stop - start) // size)
     for first in range(start, stop, step):
-        yield narrowed(window, axis, first, min(first + step, stop))
+        yield narrowed(tile, axis, first, min(first + step, stop))
 
 
 def spaced(chunk: np.ndarray) -> np.ndarray:
@@ -58,17 +58,17 @@ def spaced(chunk: np.ndarray) -> np.ndarray:
 
 
 class Surplus:
-    """What had to be loaded beyond the window that was asked for, until it has been read too."""
+    """What had to be loaded beyond the tile that was asked for, until it has been read too."""
 
     def __init__(self) -> None:
         self._kept: dict[tuple[LazyArray, str], tuple[np.ndarray, int]] = {}
 
-    def read(self, array: "LazyArray", wider: Window, window: Window) -> np.ndarray:
+    def read(self, array: "LazyArray", wider: Tile, tile: Tile) -> np.ndarray:
         key = array, repr(wider)
         if key not in self._kept and len(self._kept) == _MOST_KEPT:
             del self._kept[next(iter(self._kept))]
         values, count = self._kept.pop(key, None) or (array.load(wider), 0)
-        pairs = zip(window, wider, strict=True)
+        pairs = zip(tile, wider, strict=True)
         part = values[(*(slice(a.start - b.start, a.stop - b.start) for a, b in pairs), ...)]
         if count + part.size < values.size:
             self._kept[key] = values, count + part.size
@@ -81,47 +81,47 @@ class LazyArray(ForeignArray):
 
     shape: tuple[int, ...]
     dtype: np.dtype
-    load: Callable[[Window], np.ndarray]
-    """It is given only windows that are whole on all but the `free_axes`."""
+    load: Callable[[Tile], np.ndarray]
+    """It is given only tiles that are whole on all but the `free_axes`."""
     free_axes: Collection[int]
     """The axes along which a part costs less than the whole."""
     is_fresh: bool = False
     """Whether `load` gives memory that nothing else holds."""
     surplus: Surplus = field(default_factory=Surplus)
-    load_into: Callable[[Window, np.ndarray], None] | None = None
+    load_into: Callable[[Tile, np.ndarray], None] | None = None
     """Like `load`, if it can write into a buffer that is used again and again."""
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def read(self, window: Window | None = None) -> np.ndarray:
+    def read(self, tile: Tile | None = None) -> np.ndarray:
         """The values, which may be a view of a model's own memory."""
-        window = whole(self.shape) if window is None else window
-        wider = self._widened(window)
-        return self.load(window) if wider == window else self.surplus.read(self, wider, window)
+        tile = whole(self.shape) if tile is None else tile
+        wider = self._widened(tile)
+        return self.load(tile) if wider == tile else self.surplus.read(self, wider, tile)
 
-    def take(self, window: Window | None = None) -> np.ndarray:
+    def take(self, tile: Tile | None = None) -> np.ndarray:
         """The values, in contiguous memory that nothing else holds."""
-        values = self.read(window)
-        is_own = self.is_fresh and (window is None or self._widened(window) == window)
+        values = self.read(tile)
+        is_own = self.is_fresh and (tile is None or self._widened(tile) == tile)
         is_usable = values.flags.writeable and values.flags.c_contiguous
         return values if is_own and is_usable else np.array(values, order="C")
 
-    def read_into(self, window: Window, buffer: np.ndarray) -> None:
-        if self.load_into and self._widened(window) == window:
-            self.load_into(window, buffer)
+    def read_into(self, tile: Tile, buffer: np.ndarray) -> None:
+        if self.load_into and self._widened(tile) == tile:
+            self.load_into(tile, buffer)
             return
-        lengths = shape_of(window)
+        lengths = shape_of(tile)
         if (axis := next((a for a in sorted(self.free_axes) if lengths[a] > 1), None)) is None:
-            buffer[...] = self.read(window)
+            buffer[...] = self.read(tile)
             return
-        for chunk in chunks(window, axis, self.dtype.itemsize):
-            start, stop = (x - window[axis].start for x in (chunk[axis].start, chunk[axis].stop))
+        for chunk in chunks(tile, axis, self.dtype.itemsize):
+            start, stop = (x - tile[axis].start for x in (chunk[axis].start, chunk[axis].stop))
             buffer[narrowed(whole(lengths), axis, start, stop)] = self.read(chunk)
 
-    def layers(self, axis: int | None) -> list[Window]:
-        """Windows that cover it: the layers on `axis`, if it is large and can be read that way."""
+    def layers(self, axis: int | None) -> list[Tile]:
+        """Tiles that cover it: the layers on `axis`, if it is large and can be read that way."""
         everything = whole(self.shape)
         if axis is None or axis not in self.free_axes or self.nbytes <= LARGE_BYTES:
             return [everything]
@@ -130,23 +130,23 @@ class LazyArray(ForeignArray):
     def copy(self) -> "LazyArray":
         return self  # Nothing can write into it.
 
-    def _widened(self, window: Window) -> Window:
+    def _widened(self, tile: Tile) -> Tile:
         return tuple(
             part if axis in self.free_axes else slice(0, length)
-            for axis, (part, length) in enumerate(zip(window, self.shape, strict=True))
+            for axis, (part, length) in enumerate(zip(tile, self.shape, strict=True))
         )
 
 
 def filled_by(
-    load_into: Callable[[Window, np.ndarray], None],
+    load_into: Callable[[Tile, np.ndarray], None],
     shape: tuple[int, ...],
     dtype: np.dtype,
     free_axes: Collection[int],
 ) -> LazyArray:
-    """The array whose windows `load_into` writes into the memory that it is given."""
+    """The array whose tiles `load_into` writes into the memory that it is given."""
 
-    def load(window: Window) -> np.ndarray:
-        load_into(window, values := np.empty(shape_of(window), dtype))
+    def load(tile: Tile) -> np.ndarray:
+        load_into(tile, values := np.empty(shape_of(tile), dtype))
         return values
 
     return LazyArray(shape, dtype, load, free_axes, is_fresh=True, load_into=load_into)
@@ -154,5 +154,5 @@ def filled_by(
 
 def in_memory(values: np.ndarray) -> LazyArray:
     return LazyArray(
-        values.shape, values.dtype, lambda window: values[(*window, ...)], range(values.ndim)
+        values.shape, values.dtype, lambda tile: values[(*tile, ...)], range(values.ndim)
     )

@@ -13,7 +13,7 @@ from unifreeze.spec.parser import parse_selection
 from unifreeze.spec.syntax import Index, Slice
 from unifreeze.weights.model import ModelArray
 from unifreeze.weights.options import Declared, Question, plausible
-from unifreeze.weights.pieces import Outputs, Pair, Piece
+from unifreeze.weights.pairing.pieces import Outputs, Pair, Piece
 from unifreeze.weights.readings import has_foreign_name
 
 

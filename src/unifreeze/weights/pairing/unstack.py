@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from unifreeze.errors import SpecError
 from unifreeze.regions.intervals import Layer
-from unifreeze.weights.keys import Key, numbered_steps
 from unifreeze.weights.model import ModelArray
-from unifreeze.weights.pieces import Piece
+from unifreeze.weights.pairing.keys import Key, numbered_steps
+from unifreeze.weights.pairing.pieces import Piece
 
 # Layers, the cycles of a scan, and experts.
 _MOST_AXES = 3

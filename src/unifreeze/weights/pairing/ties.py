@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from unifreeze.weights.model import Model, ModelArray
-from unifreeze.weights.pieces import Pair, Piece, spare
-from unifreeze.weights.windows import LazyArray, chunks, whole
+from unifreeze.weights.pairing.pieces import Pair, Piece, spare
+from unifreeze.weights.values.tiles import LazyArray, chunks, whole
 
 
 def for_copies(pairs: Sequence[Pair], source: Sequence[ModelArray], target: Model) -> list[Pair]:
@@ -41,8 +41,8 @@ def for_copies(pairs: Sequence[Pair], source: Sequence[ModelArray], target: Mode
 def _are_copies(first: LazyArray, second: LazyArray) -> bool:
     """Two arrays that hold one constant, as placeholders do, are not."""
     varies = False
-    for window in chunks(whole(first.shape), 0, first.dtype.itemsize):
-        if not np.array_equal(values := first.read(window), second.read(window)):
+    for tile in chunks(whole(first.shape), 0, first.dtype.itemsize):
+        if not np.array_equal(values := first.read(tile), second.read(tile)):
             return False
         varies |= bool((values != values.flat[:1]).any())
     return varies

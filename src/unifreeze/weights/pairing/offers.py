@@ -9,9 +9,9 @@ from typing import NamedTuple
 from unifreeze.errors import SpecError
 from unifreeze.regions.intervals import Layer
 from unifreeze.view.paths import Path, common_prefix, dotted
-from unifreeze.weights.keys import Key, key_of, numbered_steps, numbers_in, unnumbered
 from unifreeze.weights.model import ModelArray
-from unifreeze.weights.pieces import Piece
+from unifreeze.weights.pairing.keys import Key, key_of, numbered_steps, numbers_in, unnumbered
+from unifreeze.weights.pairing.pieces import Piece
 from unifreeze.weights.rename import Renames, applied, checked, matching, segments
 
 _BRACKETS = re.compile(r"(.*)(\[[-+0-9:|,\s]*\])\s*", re.DOTALL)

@@ -7,14 +7,14 @@ from typing import NamedTuple
 from unifreeze.errors import SpecError, warn
 from unifreeze.regions.intervals import Layer
 from unifreeze.view.paths import Path, dotted
-from unifreeze.weights.keys import Key, key_of
 from unifreeze.weights.model import ModelArray
-from unifreeze.weights.offers import Offer, offers
 from unifreeze.weights.options import Declared
-from unifreeze.weights.outputs import with_outputs
-from unifreeze.weights.pieces import Pair, Piece, overlapping
+from unifreeze.weights.pairing.keys import Key, key_of
+from unifreeze.weights.pairing.offers import Offer, offers
+from unifreeze.weights.pairing.outputs import with_outputs
+from unifreeze.weights.pairing.pieces import Pair, Piece, overlapping
+from unifreeze.weights.pairing.unstack import Named, unstack, without_numbers
 from unifreeze.weights.rename import Renames, of_brackets
-from unifreeze.weights.unstack import Named, unstack, without_numbers
 
 _TO_COMBINE = (
     "To join them, give each its outputs in brackets; to compute it from both, name it in convert=."

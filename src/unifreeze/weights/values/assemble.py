@@ -1,4 +1,4 @@
-"""One array of the target, put together from the source's pieces whenever a window is read."""
+"""One array of the target, put together from the source's pieces whenever a tile is read."""
 
 import functools
 import math
@@ -17,11 +17,11 @@ from unifreeze.regions.region import Region
 from unifreeze.weights.conversions import Conversion
 from unifreeze.weights.model import Arrays, ModelArray
 from unifreeze.weights.moves import Move
-from unifreeze.weights.pieces import Piece
-from unifreeze.weights.windows import (
+from unifreeze.weights.pairing.pieces import Piece
+from unifreeze.weights.values.tiles import (
     CHUNK_BYTES,
     LazyArray,
-    Window,
+    Tile,
     chunks,
     narrowed,
     shape_of,
@@ -29,8 +29,8 @@ from unifreeze.weights.windows import (
     whole,
 )
 
-_Step = tuple[Move, Window, Window]
-"""A move, and its windows in the source's piece and in the target's."""
+_Step = tuple[Move, Tile, Tile]
+"""A move, and its tiles in the source's piece and in the target's."""
 
 
 def by_target(conversions: Sequence[Conversion]) -> dict[int, list[Conversion]]:
@@ -77,16 +77,16 @@ class Assembly:
         for conversion in conversions:
             free &= _free_axes(conversion, self.target)
 
-        def load_into(window: Window, buffer: np.ndarray) -> None:
-            first.load_into(window, buffer)
+        def load_into(tile: Tile, buffer: np.ndarray) -> None:
+            first.load_into(tile, buffer)
             for other in others:
-                if not _same_bits(buffer, other.load(window)):
+                if not _same_bits(buffer, other.load(tile)):
                     raise _untied(self.source.parts, part, first.conversions, other.conversions)
 
-        def load(window: Window) -> np.ndarray:
+        def load(tile: Tile) -> np.ndarray:
             if not others:
-                return first.load(window)
-            load_into(window, buffer := np.empty(shape_of(window), dtype))
+                return first.load(tile)
+            load_into(tile, buffer := np.empty(shape_of(tile), dtype))
             return buffer
 
         return LazyArray(part.shape, dtype, load, free, is_fresh=True, load_into=load_into)
@@ -107,26 +107,26 @@ class _Filler:
             outermost = next(iter(conversion.target.layers), None)
             self._by_layer.setdefault(outermost, []).append(conversion)
 
-    def load(self, window: Window) -> np.ndarray:
-        if (values := self._as_it_is(window)) is None:
-            self.load_into(window, values := np.empty(shape_of(window), self.dtype))
+    def load(self, tile: Tile) -> np.ndarray:
+        if (values := self._as_it_is(tile)) is None:
+            self.load_into(tile, values := np.empty(shape_of(tile), self.dtype))
         return values
 
-    def load_into(self, window: Window, buffer: np.ndarray) -> None:
+    def load_into(self, tile: Tile, buffer: np.ndarray) -> None:
         if self.own is not None:
-            self.own.read_into(window, buffer)
-        for conversion in self._touching(window) if buffer.size else ():
-            for inside, values, mask in self._values(conversion, window):
+            self.own.read_into(tile, buffer)
+        for conversion in self._touching(tile) if buffer.size else ():
+            for inside, values, mask in self._values(conversion, tile):
                 outer, layer, outputs = _located(conversion.target, self.assembly.target, inside)
-                pairs = zip(outer, window, strict=True)
+                pairs = zip(outer, tile, strict=True)
                 shifted = (slice(a.start - b.start, a.stop - b.start) for a, b in pairs)
                 place = buffer[(*shifted, ...)][layer]
                 values = cast(values, self.dtype, self.part)
                 place[outputs] = values if mask is None else np.where(mask, values, place[outputs])
         if self.kept is not None and self.own is not None:
-            np.copyto(buffer, self.own.read(window), where=as_mask(self.kept)[window])
+            np.copyto(buffer, self.own.read(tile), where=as_mask(self.kept)[tile])
 
-    def _as_it_is(self, window: Window) -> np.ndarray | None:
+    def _as_it_is(self, tile: Tile) -> np.ndarray | None:
         """The source's own memory, if it is new and holds the whole array in the right order."""
         if len(self.conversions) != 1 or self.own is not None or self.assembly.masks:
             return None
@@ -136,19 +136,19 @@ class _Filler:
         if sources[0] != Piece(sources[0].part) or target != Piece(target.part):
             return None
         array = self._source(sources[0], move)
-        if window != whole(self.part.shape) or array.dtype != self.dtype:
+        if tile != whole(self.part.shape) or array.dtype != self.dtype:
             return None
         if array.free_axes and not array.is_fresh and array.nbytes > CHUNK_BYTES:
             return None  # From a device, it would be on the host twice.
         return array.take().reshape(self.part.shape)
 
-    def _touching(self, window: Window) -> Iterator[Conversion]:
+    def _touching(self, tile: Tile) -> Iterator[Conversion]:
         yield from self._by_layer.get(None, ())
         if outermost := next(filter(None, self._by_layer), None):
             axis = outermost.axis
-            for position in range(window[axis].start, window[axis].stop):
+            for position in range(tile[axis].start, tile[axis].stop):
                 for found in self._by_layer.get(Layer(axis, position), ()):
-                    if all(window[a].start <= n < window[a].stop for a, n in found.target.layers):
+                    if all(tile[a].start <= n < tile[a].stop for a, n in found.target.layers):
                         yield found
 
     def _source(self, piece: Piece, how: object) -> LazyArray:
@@ -158,9 +158,9 @@ class _Filler:
         return source.get(piece.part) if is_raw else source.statistic(piece.part)
 
     def _values(
-        self, conversion: Conversion, window: Window
-    ) -> Iterator[tuple[Window, np.ndarray, np.ndarray | None]]:
-        """Windows of the conversion's piece, with their values and which of those count."""
+        self, conversion: Conversion, tile: Tile
+    ) -> Iterator[tuple[Tile, np.ndarray, np.ndarray | None]]:
+        """Tiles of the conversion's piece, with their values and which of those count."""
         (sources, target, how, _), masks = conversion, self.assembly.masks
         parts = self.assembly.source.parts
         if not isinstance(how, Move):
@@ -172,7 +172,7 @@ class _Filler:
         array = self._source(sources[0], how)
         axes = target.axes(self.assembly.target)
         cut = target.outputs.axes[0] if target.outputs else None
-        wanted = [None if axis == cut else window[axis] for axis in axes]
+        wanted = [None if axis == cut else tile[axis] for axis in axes]
         for move, ours, theirs in _steps(how, wanted, array.dtype.itemsize):
             mask = masks and _read(masks.get(sources[0].part), sources[0], parts, ours)
             if mask is None or mask.any():
@@ -182,7 +182,7 @@ class _Filler:
 
 
 def _free_axes(conversion: Conversion, parts: Sequence[ModelArray]) -> set[int]:
-    """The axes of the target along which a window takes no more than a window of the source."""
+    """The axes of the target along which a tile takes no more than a tile of the source."""
     piece, move = conversion.target, conversion.how
     free = {layer.axis for layer in piece.layers}
     if isinstance(move, Move):
@@ -194,10 +194,10 @@ def _free_axes(conversion: Conversion, parts: Sequence[ModelArray]) -> set[int]:
 
 
 def _steps(move: Move, wanted: Sequence[slice | None], itemsize: int) -> Iterator[_Step]:
-    """The part of `move` that fills the `wanted` window of its result, in chunks."""
+    """The part of `move` that fills the `wanted` tile of its result, in chunks."""
     step = move, whole(move.source_shape), whole(move.shape)
     if any(part and part.start >= length for part, length in zip(wanted, move.shape, strict=True)):
-        return  # The window lies where the target has grown.
+        return  # The tile lies where the target has grown.
     leading = move.leading()
     for factor, ours, theirs in leading:
         if (part := wanted[theirs]) and len(move.joined[theirs]) == 1:
@@ -216,39 +216,37 @@ def _cut(step: _Step, factor: int, ours: int, theirs: int, start: int, stop: int
     if stop - start == (length := move.lengths[factor]):
         return step
 
-    def part(window: Window, axis: int) -> Window:
-        first, inner = window[axis].start, shape_of(window)[axis] // length
-        return narrowed(window, axis, first + start * inner, first + stop * inner)
+    def part(tile: Tile, axis: int) -> Tile:
+        first, inner = tile[axis].start, shape_of(tile)[axis] // length
+        return narrowed(tile, axis, first + start * inner, first + stop * inner)
 
     return move.shortened(ours, stop - start), part(source, ours), part(target, theirs)
 
 
 def _located(
-    piece: Piece, parts: Sequence[ModelArray], inside: Window
-) -> tuple[Window, tuple[Any, ...], tuple[Any, ...]]:
-    """For a window of a piece, one of its array that holds it, and two indexes to take in turn."""
+    piece: Piece, parts: Sequence[ModelArray], inside: Tile
+) -> tuple[Tile, tuple[Any, ...], tuple[Any, ...]]:
+    """For a tile of a piece, one of its array that holds it, and two indexes to take in turn."""
     shape, axes = parts[piece.part].shape, piece.axes(parts)
-    window, layer = list(whole(shape)), list[Any]([slice(None)] * len(shape))
+    tile, layer = list(whole(shape)), list[Any]([slice(None)] * len(shape))
     outputs: tuple[Any, ...] = (...,)
     for axis, position in piece.layers:
-        window[axis], layer[axis] = slice(position, position + 1), 0
+        tile[axis], layer[axis] = slice(position, position + 1), 0
     for k, (axis, part) in enumerate(zip(axes, inside, strict=True)):
         if not (piece.outputs and axis == piece.outputs.axes[0]):
-            window[axis] = part
+            tile[axis] = part
             continue
         picked = positions(piece.outputs.runs)[part]
         first, *inner = np.unravel_index(picked, [shape[a] for a in piece.outputs.axes])
-        window[axis] = slice(int(first[0]), int(first[-1]) + 1)
+        tile[axis] = slice(int(first[0]), int(first[-1]) + 1)
         if inner or len(first) < first[-1] + 1 - first[0]:
             outputs = (*[slice(None)] * k, first - first[0], *inner)
-    return tuple(window), (*layer, ...), outputs
+    return tuple(tile), (*layer, ...), outputs
 
 
-def _read(
-    array: LazyArray, piece: Piece, parts: Sequence[ModelArray], inside: Window
-) -> np.ndarray:
-    window, layer, outputs = _located(piece, parts, inside)
-    return array.read(window)[layer][outputs]
+def _read(array: LazyArray, piece: Piece, parts: Sequence[ModelArray], inside: Tile) -> np.ndarray:
+    tile, layer, outputs = _located(piece, parts, inside)
+    return array.read(tile)[layer][outputs]
 
 
 def _computed(

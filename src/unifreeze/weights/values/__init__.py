@@ -1,0 +1,1 @@
+"""Reading, assembling and placing values, a tile at a time."""

@@ -211,6 +211,15 @@ def test_layers_are_not_mixed_in_silence(name, form):
         transfer(model(2, name), model(2, "up"), rename=swap | inner)
 
 
+def test_an_inner_number_does_not_pass_for_that_of_the_layer():
+    def model(depth, inner):
+        return {"layers": [{"fc": dense(), "layers": {inner: dense()}} for _ in range(depth)]}
+
+    rename = {"layers.3": "layers.1", "layers.*.layers.3": "layers.*.layers.2"}
+    with pytest.raises(SpecError, match="in its old layer"):
+        transfer(model(4, "3"), model(2, "2"), rename=rename)
+
+
 def test_the_digit_in_a_name_displaces_nothing():
     source, target = {"enc": {"x1": dense()}, "a": dense()}, {"dec": {"x1": dense()}}
     with pytest.raises(SpecError, match="sends both"):

@@ -149,3 +149,13 @@ def test_two_heads_go_onto_a_base_that_has_only_their_shapes(saved):
     files = [saved(both, "train head"), saved(both, "train value")]
     base = jax.eval_shape(lambda: both) | {"layers": both["layers"]}
     assert_equal(restore(files, base, may_differ="head, value"), both)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32])
+def test_decay_by_less_than_a_step_of_bfloat16_is_a_move(saved, dtype):
+    base = jax.tree.map(lambda x: x.astype(jnp.bfloat16).astype(dtype), model())
+    params = jax.tree.map(lambda x: x.astype("f"), base)
+    params["layers"]["bias"][0, 0] = base["layers"]["bias"][0, 0] = np.nan
+    assert saved(params, "train head", base=base).exists()
+    with pytest.raises(MismatchError, match="are not the base's"):
+        saved(jax.tree.map(lambda x: x * 0.999, params), "train head", base=base)

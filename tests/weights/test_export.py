@@ -223,6 +223,21 @@ def test_a_table_that_like_holds_twice_is_written_twice(exported):
             exported(params, other)
 
 
+def test_a_copy_is_treated_as_its_table_is(exported):
+    table, tuned, head = random(5, 3), random(5, 3), random(5, 3)
+    like = {f"{name}.weight": table.copy() for name in ("embed", "decoder.embed", "lm_head")}
+    params = {"embed": {"embedding": tuned}}
+    assert_same_bits(
+        exported(params, like, convert={"embed": np.negative}), dict.fromkeys(like, -tuned)
+    )
+    assert_same_bits(exported(params, like, keep="embed"), like)
+    found = exported(params | {"lm_head": {"kernel": head.T}}, like)
+    assert_same_bits(found, dict.fromkeys(like, tuned) | {"lm_head.weight": head})
+    larger = {"embed": {"embedding": random(7, 3)}, "out": {"kernel": random(3, 7)}}
+    with pytest.raises(MismatchError, match="Nothing in params fills"):
+        exported(larger, like, shrink="**")
+
+
 def test_a_padded_vocabulary_is_cut_back_only_if_asked(exported):
     like = {"head.weight": random(5, 3)}
     params = transfer(like, {"head": {"kernel": random(3, 8)}}, grow="head")[0]

@@ -19,7 +19,7 @@ from unifreeze.weights.moves import Move
 from unifreeze.weights.options import Declared
 from unifreeze.weights.pairing.align import align
 from unifreeze.weights.pairing.pieces import Pair, Piece, spare, unpaired
-from unifreeze.weights.pairing.ties import for_copies
+from unifreeze.weights.pairing.ties import find_copies, with_copies
 from unifreeze.weights.rename import Renames
 from unifreeze.weights.report import listed
 from unifreeze.weights.select import choose_layouts
@@ -51,7 +51,7 @@ class Pairing:
             said = _declared(self.parts, layouts)
             found = align(base.parts, self.parts, rename, lambda x: said.get(x.target.part), (), ())
             pairs = [Pair(pair.target, pair.source) for pair in found]
-            pairs += for_copies(pairs, self.parts, base)
+            pairs = with_copies(pairs, find_copies(pairs, self.parts, base))
             declared = {
                 pair.target.part: word if isinstance(word, str) else (word[1], word[0])
                 for pair in pairs

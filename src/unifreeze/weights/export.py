@@ -29,7 +29,7 @@ from unifreeze.weights.model import Model, ModelArray
 from unifreeze.weights.options import Declared
 from unifreeze.weights.pairing.align import align
 from unifreeze.weights.pairing.pieces import Pair, Piece, overlapping, spare, unpaired
-from unifreeze.weights.pairing.ties import for_copies
+from unifreeze.weights.pairing.ties import find_copies, with_copies
 from unifreeze.weights.rename import Renames
 from unifreeze.weights.report import TransferReport, listed, ordered
 from unifreeze.weights.restore import restored_arrays
@@ -110,7 +110,9 @@ def export(
     )
     pairs = [Pair(x.target, x.source) for x in loaded if _can_go_back(x, parts, ours.parts)]
     left = spare(ours.parts, [pair.source for pair in pairs])
-    pairs += for_copies(pairs, ours.parts, theirs)
+    pairs = with_copies(pairs, copies := find_copies(pairs, ours.parts, theirs))
+    kept = {j: kept[k] for j, k in copies.items() if k in kept} | kept
+    functions = {j: functions[k] for j, k in copies.items() if k in functions} | functions
     pairs = [pair for pair in pairs if not pair.target.lies_in(kept, parts)]
     bookkeeping, counters = _bookkeeping(pairs, theirs)
     pairs += [pair for pair in bookkeeping if not pair.target.lies_in(kept, parts)]

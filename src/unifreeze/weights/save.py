@@ -133,7 +133,7 @@ def _has_moved(record: SavedArray, array: LazyArray, before: LazyArray) -> bool:
         cuts = (chunks(x, axis, then.itemsize) for x in (tile, whole(then.shape)))
         for chunk, inside in zip(*cuts, strict=True):
             a, b = array.read(chunk), then[(*inside, ...)]
-            changed = (a != b) & ~trained.read(chunk)
+            changed = (a != b) & ((a == a) | (b == b)) & ~trained.read(chunk)
             if changed.any() and not _is_a_cast(a[changed], b[changed]):
                 return True
         return False
@@ -141,14 +141,13 @@ def _has_moved(record: SavedArray, array: LazyArray, before: LazyArray) -> bool:
     return any(map(differs, before.layers(record.part.layer_axis)))
 
 
-def _is_a_cast(a: np.ndarray, b: np.ndarray) -> bool:
-    """Whether one has the other's values in bfloat16 or float32, which is the same base."""
-    if not jnp.issubdtype(a.dtype, jnp.floating):
+def _is_a_cast(now: np.ndarray, then: np.ndarray) -> bool:
+    """Whether the model has the base's values rounded to bfloat16 or float32.
+
+    A model that only rounds to its base has moved, as weight decay moves it, by less than a step.
+    """
+    if not all(jnp.issubdtype(x.dtype, jnp.floating) for x in (now, then)):
         return False
-    a, b = a.astype(np.float64), b.astype(np.float64)
     with np.errstate(over="ignore"):
-        return any(
-            np.array_equal(x.astype(np.float32).astype(dtype), y, equal_nan=True)
-            for dtype in (jnp.bfloat16, np.float32)
-            for x, y in ((a, b), (b, a))
-        )
+        casts = (then.astype(np.float32).astype(dtype) for dtype in (jnp.bfloat16, np.float32))
+        return any(np.array_equal(x.astype(np.float64), now.astype(np.float64)) for x in casts)

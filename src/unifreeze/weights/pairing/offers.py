@@ -10,7 +10,7 @@ from unifreeze.errors import SpecError
 from unifreeze.regions.intervals import Layer
 from unifreeze.view.paths import Path, common_prefix, dotted
 from unifreeze.weights.model import ModelArray
-from unifreeze.weights.pairing.keys import Key, key_of, numbered_steps, numbers_in, unnumbered
+from unifreeze.weights.pairing.keys import Key, key_of, numbers_in, unnumbered
 from unifreeze.weights.pairing.pieces import Piece
 from unifreeze.weights.rename import Renames, applied, checked, matching, segments
 
@@ -47,11 +47,25 @@ class Entry(NamedTuple):
             return len(numbers_in(self.target_key))
         return sum(map(str.isdecimal, segments(self.target)))
 
-    def undoes(self, other: "Entry") -> bool:
-        """Whether its wildcards carry over the number of a layer that `other` renumbers."""
+    def undoes(self, other: "Entry", names: Sequence[Path], shared: Path) -> bool:
+        """Whether its wildcards carry over a number in `names` that `other` changes.
+
+        So they do if it would still match with another number there, and `other` would not.
+        """
         old, new = numbers_in(other.source_key), numbers_in(other.target_key)
-        is_carried = not numbered_steps(other.source_key) <= numbered_steps(self.source_key)
-        return bool(new) and old != new and is_carried
+        if not new or old == new:
+            return False
+        renumbered = (
+            [[(*name[:at], f"{segment}7", *name[at + 1 :])]]
+            for name in names
+            if matching(other.source, [[name]], shared)
+            for at, segment in enumerate(name)
+            if segment[-1:].isdecimal()
+        )
+        return any(
+            matching(self.source, x, shared) and not matching(other.source, x, shared)
+            for x in renumbered
+        )
 
 
 class Offer(NamedTuple):
@@ -239,7 +253,8 @@ def _renamed(
                         f"reaches down to '{dotted(offer.names[0])}'. A layer of a list or a "
                         "stack is a dotted number, as in 'layers.5'."
                     )
-                overruled = next(filter(entry.undoes, (entries[x][0] for x in losers)), None)
+                others = (entries[loser][0] for loser in losers)
+                overruled = next((x for x in others if entry.undoes(x, offer.names, shared)), None)
                 renamed.append(
                     Offer(offer.piece, winner.names[k :: len(targets)], entry, overruled)
                 )

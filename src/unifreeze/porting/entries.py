@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from unifreeze.view.node import natural_order, number
 from unifreeze.view.paths import Path, common_prefix, dotted
+from unifreeze.weights.pairing.keys import Key, key_of
 
 _WILDCARD = re.compile(r"\*\*\.?|\*")
 _MOST_NUMBERS = 4
@@ -54,7 +55,7 @@ def short_entries(routes: Sequence[Route], *, any_depth: bool) -> Entries:
     fixed = {
         key: value for key, value in plain_entries(routes).items() if not isinstance(value, str)
     }
-    taken = {_key(route.target) for route in routes if route.target is not None}
+    taken = {key_of(route.target) for route in routes if route.target is not None}
     routes = [route for route in routes if not {_layers(route)[0], dotted(route.source)} & {*fixed}]
     search = _Search(routes, taken)
     chosen: dict[str, _Entry] = {}
@@ -98,7 +99,7 @@ def _layers(route: Route) -> tuple[str, str]:
 class _Search:
     """What entries would do, by the rules of `transfer`."""
 
-    def __init__(self, routes: Sequence[Route], taken: set[Path]) -> None:
+    def __init__(self, routes: Sequence[Route], taken: set[Key]) -> None:
         self._routes, self._taken = routes, taken
         self._texts = [_closed(dotted(route.source)) for route in routes]
         self._matches = functools.cache(self._find_matches)
@@ -154,11 +155,11 @@ class _Search:
                 return None
             if entry.brackets[0] and route.brackets[0] != entry.brackets[0]:
                 continue
-            new = _key(tuple(f"{_filled(entry.template, match.groups())}.{rest}".split(".")))
+            new = key_of(tuple(f"{_filled(entry.template, match.groups())}.{rest}".split(".")))
             if route.target is None and new in self._taken:
                 return None
             is_right = route.target is None or (
-                new == _key(route.target) and entry.brackets == route.brackets
+                new == key_of(route.target) and entry.brackets == route.brackets
             )
             exactness = len(entry.key.replace("*", ""))
             found[i] = _Effect((-rest.count("."), exactness), is_right)
@@ -169,7 +170,7 @@ class _Search:
 
 
 def _without_an_entry(route: Route) -> _Effect:
-    is_named = _key(route.source) == _key(route.target or ()) and not any(route.brackets)
+    is_named = key_of(route.source) == key_of(route.target or ()) and not any(route.brackets)
     return _Effect((-len(route.source) - 1, 0), route.target is None or is_named)
 
 
@@ -184,11 +185,11 @@ def _options(route: Route, any_depth: bool) -> Iterator[_Entry]:
     source, target = route.source, route.target or ()
     stops = range(len(source) + (not _is_in_a_layer(route)))
     for stop in stops[-1:] if any(route.brackets) else stops:
-        if (theirs := _without_end(target, _key(source[stop:]))) is None:
+        if (theirs := _without_end(target, key_of(source[stop:]))) is None:
             continue
         ours = source[:stop]
         yield from (_Entry(*texts, route.brackets) for texts in _with_wildcards(ours, theirs))
-        same = len(common_prefix([*map(_split, path)] for path in (ours[:-1], theirs)))
+        same = len(common_prefix([key_of((x,)) for x in path] for path in (ours[:-1], theirs)))
         for start in range(1, same + 1) if any_depth else ():
             if not ours[start].isdigit():
                 for texts in _with_wildcards(ours[start:], theirs[start:]):
@@ -196,16 +197,12 @@ def _options(route: Route, any_depth: bool) -> Iterator[_Entry]:
                     yield _Entry(pattern, template, route.brackets)
 
 
-def _without_end(path: Path, end: Path) -> Path | None:
+def _without_end(path: Path, end: Key) -> Path | None:
     """What is left of `path` before the stems and numbers of `end`, if it ends in them."""
     for stop in range(len(path) + 1):
-        if _key(path[stop:]) == end:
+        if key_of(path[stop:]) == end:
             return path[:stop]
-        if (
-            stop
-            and (found := number(path[stop - 1]))
-            and (str(found[1]), *_key(path[stop:])) == end
-        ):
+        if stop and (found := number(path[stop - 1])) and (found[1], *key_of(path[stop:])) == end:
             return (*path[: stop - 1], found[0])
     return None
 
@@ -218,7 +215,7 @@ def _with_wildcards(ours: Path, theirs: Path) -> Iterator[tuple[str, str]]:
     ]
     for count in range(min(map(len, places)) + 1):
         for a, b in itertools.product(*(itertools.combinations(found, count) for found in places)):
-            if [_split(ours[i])[-1] for i in a] == [_split(theirs[i])[-1] for i in b]:
+            if [key_of((ours[i],))[-1] for i in a] == [key_of((theirs[i],))[-1] for i in b]:
                 yield _starred(ours, a), _starred(theirs, b)
 
 
@@ -239,15 +236,3 @@ def _regex(pattern: str) -> re.Pattern[str]:
 def _filled(template: str, captured: Sequence[str]) -> str:
     literals = _WILDCARD.split(template)
     return "".join(itertools.chain(*zip(literals, [*captured, ""], strict=True)))
-
-
-def _key(path: Path) -> Path:
-    """A path as `transfer` compares it, in which `layer1.0` and `layer_1_0` are the same."""
-    return tuple(part for segment in path for part in _split(segment))
-
-
-@functools.lru_cache(maxsize=2**16)
-def _split(segment: str) -> Path:
-    if found := number(segment):
-        return *_split(found[0]), str(found[1])
-    return (segment,) if segment else ()

@@ -21,7 +21,7 @@ from unifreeze.spec.parser import parse_selection
 from unifreeze.spec.syntax import Index
 from unifreeze.view.leaf import output_axis
 from unifreeze.view.paths import Path
-from unifreeze.weights.pairing.keys import Key
+from unifreeze.weights.pairing.keys import Key, without_numbers
 from unifreeze.weights.rename import Renames, checked, matching, renamed
 
 Place = tuple[int, Region]
@@ -131,7 +131,7 @@ def _answering(array: LayerArray, keys: Iterable[Key], names: Mapping[Key, Path]
 
 def _with_a_number_less(array: LayerArray) -> Iterator[Key]:
     for key in map(tokens, array.spellings):
-        yield from (key[:at] + key[at + 1 :] for at, x in enumerate(key) if isinstance(x, int))
+        yield from (rest for rest, _ in without_numbers(key, 1))
 
 
 def _matching(arrays: Sequence[LayerArray], path: str, side: str) -> set[int]:

@@ -48,11 +48,11 @@ class Region:
 
     @property
     def size(self) -> int:
-        return sum(math.prod(_box_shape(box)) for box in self.boxes)
+        return sum(math.prod(box_shape(box)) for box in self.boxes)
 
     @property
     def joined_shape(self) -> tuple[int, ...]:
-        return _box_shape(self.boxes[0]) if len(self.boxes) == 1 else (self.size,)
+        return box_shape(self.boxes[0]) if len(self.boxes) == 1 else (self.size,)
 
     @property
     def cut_axes(self) -> tuple[int, ...]:
@@ -139,7 +139,7 @@ class Region:
         """Each box with its share of `joined`."""
         start = 0
         for box in self.boxes:
-            stop = start + math.prod(shape := _box_shape(box))
+            stop = start + math.prod(shape := box_shape(box))
             yield box, joined if len(self.boxes) == 1 else joined[start:stop].reshape(shape)
             start = stop
 
@@ -195,7 +195,7 @@ def _automatically(
     return auto_axes(of_arrays, axes=result.mesh.explicit_axes, out_sharding=result)(*arrays)
 
 
-def _box_shape(box: Box) -> tuple[int, ...]:
+def box_shape(box: Box) -> tuple[int, ...]:
     return tuple(sum(stop - start for start, stop in runs) for runs in box)
 
 

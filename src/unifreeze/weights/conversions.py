@@ -26,9 +26,6 @@ Action = Literal["copied", "grown", "shrunk", "resized", "converted"]
 Functions = Mapping[int, Sequence[tuple[Region, Callable[..., Any]]]]
 """For each array, the entries of `convert` that select some of it, in their order."""
 
-Problems = dict[str, list[str]]
-"""Paths, by what is wrong with them."""
-
 # For arrays whose axes were permuted for the question, so that its own words would mislead.
 _EITHER_WAY = (
     "it fits either way round. Say 'same' if both sides have its outputs on the same axis, and "
@@ -107,8 +104,8 @@ def find_conversions(
     layouts: Mapping[int, Declared],
     allowed: Allowed,
     advice: Advice,
-) -> tuple[list[Conversion], Problems]:
-    """The pairs that fit, and the target paths of the others by what is wrong with them."""
+) -> tuple[list[Conversion], list[str]]:
+    """The pairs that fit, and the sections of an error that says what is wrong with the others."""
     asked = [_asked(pair, source, target, layouts.get(pair.target.part)) for pair in pairs]
     decider = Decider((x.source, x.target, x.declared) for x in asked)
     conversions, problems = [], {}
@@ -131,11 +128,7 @@ def find_conversions(
         else:
             problem = found or _misfit(decider, question, b, allowed, pair, advice)
             problems.setdefault(problem, []).append(str(b))
-    return conversions, problems
-
-
-def misfits(problems: Problems) -> list[str]:
-    return [
+    return conversions, [
         f"{problem[0].upper()}{problem[1:]}:\n{listed(paths)}"
         for problem, paths in problems.items()
     ]

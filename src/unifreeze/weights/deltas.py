@@ -12,7 +12,7 @@ from unifreeze.regions.intervals import Layer
 from unifreeze.regions.region import Region
 from unifreeze.view.paths import dotted
 from unifreeze.weights import manifest
-from unifreeze.weights.conversions import Allowed, Conversion, find_conversions, misfits
+from unifreeze.weights.conversions import Allowed, Conversion, find_conversions
 from unifreeze.weights.manifest import SavedArray
 from unifreeze.weights.model import Arrays, Model, ModelArray, stacks_of
 from unifreeze.weights.moves import Move
@@ -26,7 +26,7 @@ from unifreeze.weights.select import choose_layouts
 from unifreeze.weights.values.assemble import Assembly, alternatives, by_target
 from unifreeze.weights.values.progress import Advance
 from unifreeze.weights.values.sliced import mask_of, put
-from unifreeze.weights.values.tiles import LazyArray, Tile, narrowed, whole
+from unifreeze.weights.values.tiles import LazyArray
 
 
 class Pairing:
@@ -62,10 +62,10 @@ class Pairing:
             pairs = align(self.parts, base.parts, rename, lambda x: declared.get(x.target.part))
         pairs = [pair for pair in pairs if pair.source.part not in ignored]
         self.pairs = [x for x in pairs if base.parts[x.target.part].purpose != "transient"]
-        self.conversions, problems = find_conversions(
+        self.conversions, self.misfits = find_conversions(
             self.pairs, self.parts, base.parts, declared, Allowed(), lambda fitting: ""
         )
-        self.name, self.misfits = name, misfits(problems)
+        self.name = name
         moves = (x.inverse() for x in self.conversions if isinstance(x.how, Move))
         self._from_base = by_target(list(moves))
 
@@ -120,14 +120,14 @@ class Pairing:
             ways = alternatives(self._from_base[i])
             for array, conversions in zip(self.in_base(i), ways, strict=True):
                 digests = manifest.digests(record.part, record.form, record.saved, array)
-                for piece, tile, ours, theirs in zip(
-                    *_layers(i, record.part), digests, record.digests, strict=True
-                ):
+                axis, tiles = record.part.stack, manifest.digested_tiles(record.part)
+                for tile, ours, theirs in zip(tiles, digests, record.digests, strict=True):
                     if ours == theirs:
                         continue
                     excused = excuses.array(i, conversions, dtype=bool).read(tile)
                     if not (excused | mask_of(record.saved, array.shape).read(tile)).all():
-                        found.append(piece.text(self.parts))
+                        layers = () if axis is None else (Layer(axis, tile[axis].start),)
+                        found.append(Piece(i, layers).text(self.parts))
                 advance(array.nbytes)
         return found
 
@@ -207,15 +207,6 @@ class Delta:
                 return mask_of(None, record.part.shape)
             self._values[i] = put(record.saved, self._saved[record.name], None, record.part.stack)
         return self._values[i]
-
-
-def _layers(i: int, part: ModelArray) -> tuple[list[Piece], list[Tile]]:
-    """What each of a record's digests is of."""
-    if (axis := part.stack) is None:
-        return [Piece(i)], [whole(part.shape)]
-    numbers = range(part.shape[axis])
-    tiles = [narrowed(whole(part.shape), axis, k, k + 1) for k in numbers]
-    return [Piece(i, (Layer(axis, k),)) for k in numbers], tiles
 
 
 def _shapes(parts: Sequence[ModelArray]) -> Model:

@@ -19,7 +19,6 @@ from unifreeze.weights.conversions import (
     by_functions,
     constant,
     find_conversions,
-    misfits,
     settled,
 )
 from unifreeze.weights.file_array import FileArray
@@ -242,8 +241,8 @@ def _backwards(
             constants.append(settled(pair, value, like))
         else:
             forwards.append(Pair(pair.target, pair.source))
-    found, problems = find_conversions(forwards, like, params, declared, allowed, _advice)
-    return [conversion.inverse() for conversion in found] + constants, misfits(problems)
+    found, sections = find_conversions(forwards, like, params, declared, allowed, _advice)
+    return [conversion.inverse() for conversion in found] + constants, sections
 
 
 def _advice(fitting: Sequence[str]) -> str:

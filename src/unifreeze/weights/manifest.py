@@ -58,7 +58,7 @@ def digests(
     part: ModelArray, form: WeightLayout, saved: Region | None, array: LazyArray
 ) -> tuple[str | None, ...]:
     """Equal for the same frozen values in any layout, and after a cast to bfloat16."""
-    gone, everything = mask_of(saved, part.shape), whole(part.shape)
+    gone = mask_of(saved, part.shape)
 
     def digest(tile: Tile) -> str | None:
         if (trained := gone.read(tile)).all():
@@ -79,9 +79,14 @@ def digests(
             found.update(np.ascontiguousarray(bits).data)
         return found.hexdigest()[:16]
 
+    return tuple(map(digest, digested_tiles(part)))
+
+
+def digested_tiles(part: ModelArray) -> list[Tile]:
+    """What each of an array's digests is of: the whole of it, or one layer of a stack."""
     if (axis := part.stack) is None:
-        return (digest(everything),)
-    return tuple(digest(narrowed(everything, axis, k, k + 1)) for k in range(part.shape[axis]))
+        return [whole(part.shape)]
+    return [narrowed(whole(part.shape), axis, k, k + 1) for k in range(part.shape[axis])]
 
 
 def _bits(array: np.ndarray) -> np.ndarray:

@@ -19,7 +19,6 @@ from unifreeze.weights.conversions import (
     Conversion,
     by_functions,
     find_conversions,
-    misfits,
 )
 from unifreeze.weights.files import read_checkpoint, saved_spec
 from unifreeze.weights.model import Model, ModelArray
@@ -116,9 +115,8 @@ def transfer(
     empty -= {pair.target.part for pair in borrowed}
     pairs = [pair for pair in pairs if is_wanted(pair.target)] + borrowed
     computed, moved = by_functions(pairs, parts, functions)
-    conversions, problems = find_conversions(moved, ours.parts, parts, declared, allowed, _advice)
+    conversions, sections = find_conversions(moved, ours.parts, parts, declared, allowed, _advice)
     conversions = [_with_means(x, theirs) for x in conversions] + computed
-    sections = misfits(problems)
     if unfilled := list(filter(is_wanted, unpaired(parts, [pair.target for pair in pairs]))):
         sections.append(_unfilled(unfilled, theirs, unused))
     own = {*kept, *empty, *(x.target.part for x in conversions if _leaves_a_gap(x))}

@@ -9,11 +9,11 @@ from unifreeze.regions.intervals import Layer
 from unifreeze.view.paths import Path, dotted
 from unifreeze.weights.model import ModelArray
 from unifreeze.weights.options import Declared
-from unifreeze.weights.pairing.keys import Key, key_of
+from unifreeze.weights.pairing.keys import Key, key_of, without_numbers
 from unifreeze.weights.pairing.offers import Offer, offers
 from unifreeze.weights.pairing.outputs import with_outputs
 from unifreeze.weights.pairing.pieces import Pair, Piece, overlapping
-from unifreeze.weights.pairing.unstack import Named, unstack, without_numbers
+from unifreeze.weights.pairing.unstack import Named, unstack
 from unifreeze.weights.rename import Renames, of_brackets
 
 _TO_COMBINE = (

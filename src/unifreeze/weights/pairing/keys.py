@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Iterator
 
 from unifreeze.view.node import number
 from unifreeze.view.paths import Path
@@ -22,6 +23,13 @@ def numbers_in(key: Key) -> list[int]:
 def numbered_steps(key: Key) -> set[Key]:
     """Each number, with what comes before it."""
     return {step for step in itertools.pairwise(key) if isinstance(step[1], int)}
+
+
+def without_numbers(key: Key, count: int) -> Iterator[tuple[Key, tuple[int, ...]]]:
+    """Each way to take `count` numbers out of `key`: what is left, and where they were."""
+    numbers = [at for at, token in enumerate(key) if isinstance(token, int)]
+    for places in itertools.combinations(numbers, count):
+        yield tuple(token for at, token in enumerate(key) if at not in places), places
 
 
 def unnumbered(key: Key) -> Key:

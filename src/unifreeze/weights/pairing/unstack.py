@@ -1,6 +1,5 @@
 """Which layer of a stack is which of the other model's numbered arrays."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -8,7 +7,7 @@ from typing import NamedTuple
 from unifreeze.errors import SpecError
 from unifreeze.regions.intervals import Layer
 from unifreeze.weights.model import ModelArray
-from unifreeze.weights.pairing.keys import Key, numbered_steps
+from unifreeze.weights.pairing.keys import Key, numbered_steps, without_numbers
 from unifreeze.weights.pairing.pieces import Piece
 
 # Layers, the cycles of a scan, and experts.
@@ -76,13 +75,6 @@ def unstack(
                     "names."
                 )
             yield from ((i, layer, members) for layer, members in layers.items())
-
-
-def without_numbers(key: Key, count: int) -> Iterator[tuple[Key, tuple[int, ...]]]:
-    """Each way to take `count` numbers out of `key`: what is left, and where they were."""
-    numbers = [at for at, token in enumerate(key) if isinstance(token, int)]
-    for places in itertools.combinations(numbers, count):
-        yield tuple(token for at, token in enumerate(key) if at not in places), places
 
 
 def _families(

@@ -23,10 +23,12 @@ from unifreeze.weights.values.tiles import (
     LazyArray,
     Tile,
     chunks,
+    filled_by,
     narrowed,
     shape_of,
     spaced,
     whole,
+    within,
 )
 
 _Step = tuple[Move, Tile, Tile]
@@ -83,13 +85,9 @@ class Assembly:
                 if not _same_bits(buffer, other.load(tile)):
                     raise _untied(self.source.parts, part, first.conversions, other.conversions)
 
-        def load(tile: Tile) -> np.ndarray:
-            if not others:
-                return first.load(tile)
-            load_into(tile, buffer := np.empty(shape_of(tile), dtype))
-            return buffer
-
-        return LazyArray(part.shape, dtype, load, free, is_fresh=True, load_into=load_into)
+        if others:
+            return filled_by(load_into, part.shape, dtype, free)
+        return LazyArray(part.shape, dtype, first.load, free, is_fresh=True, load_into=load_into)
 
 
 @dataclass
@@ -118,10 +116,8 @@ class _Filler:
         for conversion in self._touching(tile) if buffer.size else ():
             for inside, values, mask in self._values(conversion, tile):
                 outer, layer, outputs = _located(conversion.target, self.assembly.target, inside)
-                pairs = zip(outer, tile, strict=True)
-                shifted = (slice(a.start - b.start, a.stop - b.start) for a, b in pairs)
-                place = buffer[(*shifted, ...)][layer]
-                values = cast(values, self.dtype, self.part)
+                place = buffer[(*within(outer, tile), ...)][layer]
+                values = _cast(values, self.dtype, self.part)
                 place[outputs] = values if mask is None else np.where(mask, values, place[outputs])
         if self.kept is not None and self.own is not None:
             np.copyto(buffer, self.own.read(tile), where=as_mask(self.kept)[tile])
@@ -280,7 +276,7 @@ def _computed(
     return values
 
 
-def cast(values: np.ndarray, dtype: np.dtype, part: ModelArray) -> np.ndarray:
+def _cast(values: np.ndarray, dtype: np.dtype, part: ModelArray) -> np.ndarray:
     """Rounding is what a narrower dtype asks for; overflow is not."""
     if values.dtype == dtype:
         return values

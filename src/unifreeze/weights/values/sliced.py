@@ -8,7 +8,7 @@ import numpy as np
 
 from unifreeze.regions.grid import as_mask
 from unifreeze.regions.intervals import Box, clip, count_before, positions
-from unifreeze.regions.region import Region
+from unifreeze.regions.region import Region, box_shape
 from unifreeze.weights.values.tiles import LazyArray, Tile, filled_by, in_memory, narrowed, shape_of
 
 
@@ -35,7 +35,7 @@ def taken(region: Region, array: LazyArray) -> LazyArray:
             rows_into(region.boxes[0], start, out)
             return
         for box, offset in _offsets(region):
-            count, *inner = _lengths(box)
+            count, *inner = box_shape(box)
             row = math.prod(inner)
             a, b = max(start - offset, 0), min(stop - offset, count * row)
             if a < b:
@@ -65,7 +65,7 @@ def put(region: Region, joined: LazyArray, array: LazyArray | None, axis: int | 
                 for runs, x in zip(box, tile, strict=True)
             )
             if len(region.boxes) > 1:
-                row = math.prod(inner := _lengths(box)[1:])
+                row = math.prod(inner := box_shape(box)[1:])
                 rows = slice(offset + part[0].start * row, offset + part[0].stop * row)
                 values[_index(inside)] = joined.read((rows,)).reshape(-1, *inner)[:, *part[1:]]
             elif all(len(runs) == 1 for runs in inside):
@@ -85,16 +85,12 @@ def mask_of(region: Region | None, shape: tuple[int, ...]) -> LazyArray:
     return in_memory(as_mask(region))
 
 
-def _lengths(box: Box) -> tuple[int, ...]:
-    return tuple(sum(stop - start for start, stop in runs) for runs in box)
-
-
 def _offsets(region: Region) -> Iterator[tuple[Box, int]]:
     """Each box, and where its elements start when the boxes are laid end to end."""
     offset = 0
     for box in region.boxes:
         yield box, offset
-        offset += math.prod(_lengths(box))
+        offset += math.prod(box_shape(box))
 
 
 def _clipped(box: Box, tile: Tile) -> Box:

@@ -32,6 +32,12 @@ def narrowed(tile: Tile, axis: int, start: int, stop: int) -> Tile:
     return (*tile[:axis], slice(start, stop), *tile[axis + 1 :])
 
 
+def within(tile: Tile, outer: Tile) -> Tile:
+    """`tile`, counted from the start of `outer`, which holds it."""
+    pairs = zip(tile, outer, strict=True)
+    return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in pairs)
+
+
 def chunks(tile: Tile, axis: int, itemsize: int) -> Iterator[Tile]:
     """`tile` cut along `axis` into parts of `CHUNK_BYTES`, or of one position if that is more."""
     if not (tile and (size := math.prod(shape_of(tile)) * itemsize)):
@@ -68,8 +74,7 @@ class Surplus:
         if key not in self._kept and len(self._kept) == _MOST_KEPT:
             del self._kept[next(iter(self._kept))]
         values, count = self._kept.pop(key, None) or (array.load(wider), 0)
-        pairs = zip(tile, wider, strict=True)
-        part = values[(*(slice(a.start - b.start, a.stop - b.start) for a, b in pairs), ...)]
+        part = values[(*within(tile, wider), ...)]
         if count + part.size < values.size:
             self._kept[key] = values, count + part.size
         return part
@@ -101,12 +106,11 @@ class LazyArray(ForeignArray):
         wider = self._widened(tile)
         return self.load(tile) if wider == tile else self.surplus.read(self, wider, tile)
 
-    def take(self, tile: Tile | None = None) -> np.ndarray:
+    def take(self) -> np.ndarray:
         """The values, in contiguous memory that nothing else holds."""
-        values = self.read(tile)
-        is_own = self.is_fresh and (tile is None or self._widened(tile) == tile)
+        values = self.read()
         is_usable = values.flags.writeable and values.flags.c_contiguous
-        return values if is_own and is_usable else np.array(values, order="C")
+        return values if self.is_fresh and is_usable else np.array(values, order="C")
 
     def read_into(self, tile: Tile, buffer: np.ndarray) -> None:
         if self.load_into and self._widened(tile) == tile:
@@ -117,8 +121,7 @@ class LazyArray(ForeignArray):
             buffer[...] = self.read(tile)
             return
         for chunk in chunks(tile, axis, self.dtype.itemsize):
-            start, stop = (x - tile[axis].start for x in (chunk[axis].start, chunk[axis].stop))
-            buffer[narrowed(whole(lengths), axis, start, stop)] = self.read(chunk)
+            buffer[within(chunk, tile)] = self.read(chunk)
 
     def layers(self, axis: int | None) -> list[Tile]:
         """Tiles that cover it: the layers on `axis`, if it is large and can be read that way."""

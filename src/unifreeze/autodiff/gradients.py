@@ -8,14 +8,18 @@ import jax
 import jax.numpy as jnp
 
 from unifreeze.autodiff import frozen
-from unifreeze.autodiff.differentiate import Differentiated, differentiate
+from unifreeze.autodiff.closures import closes_over_tracers
+from unifreeze.autodiff.differentiate import CLOSURE, Differentiated, differentiate
+from unifreeze.autodiff.pairs import is_in_parts, replayed
 from unifreeze.autodiff.scanned_axes import check_layer_axes
 from unifreeze.autodiff.shaped_call import ShapedCall, loss_and_aux
 from unifreeze.autodiff.writes import only_passed_along
 from unifreeze.backends import mutable
 from unifreeze.backends.flat import FlatModel, flatten, zero
+from unifreeze.planning.adapters import SLICE
 from unifreeze.planning.arguments import model_and_others, refuse_function_of_halves
 from unifreeze.planning.guessed_layers import guessed_layers
+from unifreeze.planning.halves import Adapted, Around, Pair
 from unifreeze.planning.plan import Plan, SpecLike, bind, parsed
 from unifreeze.view.view import View
 
@@ -120,10 +124,10 @@ def dense_arrays(
     backend: str | None = None,
     **kwargs: Any,
 ) -> dict[str, str]:
-    """The partly trained arrays that `value_and_grad` and `on_parts` have to treat as a whole.
+    """The sliced or adapted arrays that `value_and_grad` and `on_parts` treat as a whole.
 
-    Use it when a slice saves less than you expected. The result of training is the same; only time
-    and memory are lost. Unlike `grad`, this answers at once and makes no function.
+    Use it when a slice or `lora` saves less than you expected. The result of training is the same;
+    only time and memory are lost. Unlike `grad`, this answers at once and makes no function.
 
     Examples:
         >>> import jax.numpy as jnp, unifreeze
@@ -146,7 +150,7 @@ def dense_arrays(
         Each such array's path, with the operation that needs it whole.
     """
     refuse_function_of_halves(fn, "dense_arrays")
-    flat, plan = bind(params, spec, backend)
+    flat, plan = bind(params, spec, backend, takes_lora=True)
     dense = dense_leaves(ShapedCall(fn, flat, (args, kwargs), has_aux), plan)
     return {plan.view.path(i): dense[i] for i in plan.view.ordered if i in dense}
 
@@ -160,8 +164,33 @@ def dense_leaves(call: ShapedCall, plan: Plan) -> dict[int, str]:
         model = call.holding(arrays)
         dense.update(_differentiate(call.fn, model, plan, args, kwargs, call.has_aux).dense)
 
-    jax.eval_shape(trace, call.arrays, call.arguments)
+    def trace_with_adapters(arrays: dict[int, Any], arguments: list[Any]) -> None:
+        def loss(trained: dict[int, Any]) -> Any:
+            return call.run(call.holding(arrays).replaced(trained), arguments)[0]
+
+        pairs = {i: _pair(plan, i, arrays[i]) for i, region in enumerate(plan.trained) if region}
+        traced = jax.make_jaxpr(loss)({i: arrays[i] for i in pairs})
+        check_layer_axes(guessed_layers(plan), traced, list(pairs))
+        if closes_over_tracers(traced, alive=traced.consts):
+            dense.update((i, CLOSURE) for i, pair in pairs.items() if is_in_parts(pair))
+        else:
+            dense.update(replayed(traced, pairs, [True])[1])
+
+    jax.eval_shape(trace_with_adapters if plan.adapters else trace, call.arrays, call.arguments)
     return dense
+
+
+def _pair(plan: Plan, i: int, array: Any) -> Pair:
+    """What the halves would hold for a leaf in which something trains, with factors of zeros."""
+    region, adapters = plan.direct[i], plan.adapters.get(i)
+    if adapters is None:
+        assert region is not None
+        return Pair(region.take(array), None if region.whole else Around(array, region), ())
+    trained = {SLICE: region.take(array)} if region else {}
+    for adapter in adapters.each:
+        shapes = zip(adapter.names, adapters.factor_shapes(adapter), strict=True)
+        trained |= {name: jnp.zeros(shape, array.dtype) for name, shape in shapes}
+    return Pair(trained, Adapted(array, adapters), ())
 
 
 def _differentiate(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.core import Tracer
+from jax.core import ShapedArray, Tracer
 from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 from jax.interpreters.partial_eval import dce_jaxpr
@@ -147,6 +147,17 @@ def scan_arity(eqn: JaxprEqn) -> tuple[int, int]:
 def types(atoms: Iterable[Any]) -> list[Any]:
     """The types of an equation's arguments or results, which are those of arrays."""
     return [atom.aval for atom in atoms]
+
+
+def is_sharded(*arrays: Any) -> bool:
+    """Whether any of these arrays or types is split over an explicit axis of a mesh."""
+    types = (x if isinstance(x, ShapedArray) else jax.typeof(x) for x in arrays)
+    return any(any(x.sharding.spec) for x in types)
+
+
+def varying_axes(array: Any) -> frozenset[Any]:
+    """Inside `shard_map`, the axes of the mesh along which the devices hold different values."""
+    return jax.typeof(array).manual_axis_type.varying
 
 
 def variables(atoms: Iterable[Any]) -> list[Var]:

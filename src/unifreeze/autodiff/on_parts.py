@@ -5,26 +5,25 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from unifreeze.autodiff import frozen as guard
 from unifreeze.autodiff import jaxprs
 from unifreeze.autodiff.arrays import split_arrays
 from unifreeze.autodiff.closures import closes_over_tracers
+from unifreeze.autodiff.low_rank import ACROSS_AXES
 from unifreeze.autodiff.model_state import run_with_state
-from unifreeze.autodiff.primitives import RULES
-from unifreeze.autodiff.replay import Replay
+from unifreeze.autodiff.pairs import is_in_parts, replayed, type_of
 from unifreeze.autodiff.scanned_axes import check_layer_axes
-from unifreeze.autodiff.values import Trained, array_of, value_of
 from unifreeze.backends import mutable
 from unifreeze.backends.flat import flatten
-from unifreeze.errors import SpecError
+from unifreeze.errors import SpecError, warn
 from unifreeze.planning.arguments import TAKES_HALVES
-from unifreeze.planning.halves import Around, Halves, Pair
+from unifreeze.planning.halves import Adapted, Around, Halves, Pair
+from unifreeze.regions.grid import union
 from unifreeze.regions.region import Region
 
 OfArrays = Callable[[Mapping[int, Any], Any], Any]
-"""The user's function, of the arrays in which anything trains and of its other arguments."""
+"""The user's function, of the arrays that the halves have to make and of its other arguments."""
 
 
 def on_parts(fn: Callable[..., Any], *, with_state: bool = False) -> Callable[..., Any]:
@@ -33,7 +32,8 @@ def on_parts(fn: Callable[..., Any], *, with_state: bool = False) -> Callable[..
     Use it under `jax.jit` for the loss, and for any other call of the model in a step. It is an
     ordinary JAX function, so its gradient is a tree like the trainable half. The frozen layers of a
     `scan`, and the frozen rows, columns and experts of a matrix, are neither copied nor
-    differentiated.
+    differentiated. Adapters are multiplied by their factors, and a matrix in 8 bits is widened
+    only where it is used.
 
     Examples:
         >>> import jax, jax.numpy as jnp, unifreeze
@@ -75,32 +75,24 @@ def on_parts(fn: Callable[..., Any], *, with_state: bool = False) -> Callable[..
 
 
 def _call(fn: Callable[..., Any], halves: Halves, state: Any, arguments: Any) -> tuple[Any, Any]:
-    trained = {i: pair for i, pair in enumerate(halves.pairs) if pair.trained is not None}
+    made = {i: x for i, x in enumerate(halves.pairs) if x.trained is not None or is_in_parts(x)}
 
     def of_arrays(arrays: Mapping[int, Any], arguments: Any) -> Any:
         values = [arrays.get(i, pair.rest) for i, pair in enumerate(halves.pairs)]
-        with guard.training(list(arrays.values())):
+        with guard.training([x for i, x in arrays.items() if made[i].trained is not None]):
             return run_with_state(fn, lambda: halves.rebuild(values), state, arguments)
 
     with guard.differentiating(lambda: _what_trains(halves)):
         # Outside `jit` the function may read values, and tracing it to find out would run it twice.
-        rewrites = any(pair.region for pair in trained.values()) and jaxprs.is_staging()
-        result = _rewritten(of_arrays, trained, arguments) if rewrites else None
+        rewrites = any(map(is_in_parts, made.values())) and jaxprs.is_staging()
+        result = _rewritten(of_arrays, made, arguments) if rewrites else None
         if result is None:
-            result = of_arrays({i: pair.joined() for i, pair in trained.items()}, arguments)
+            result = of_arrays({i: pair.joined() for i, pair in made.items()}, arguments)
     return result
 
 
-def _rewritten(of_arrays: OfArrays, trained: Mapping[int, Pair], arguments: Any) -> Any:
+def _rewritten(of_arrays: OfArrays, pairs: Mapping[int, Pair], arguments: Any) -> Any:
     """What `of_arrays` gives for the joined arrays, or `None` if a jaxpr cannot hold it."""
-    wholes, values = {}, []
-    for i, pair in trained.items():
-        if (region := pair.region) is None:
-            wholes[i] = live = pair.live()
-            values.append(Trained(live))
-        else:
-            wholes[i], live = _alike(pair.rest.array, pair.live())
-            values.append(value_of(wholes[i], live, region, i, stale=True))
     others: Any = None
 
     def traceable(arrays: dict[int, Any]) -> list[Any]:
@@ -111,31 +103,30 @@ def _rewritten(of_arrays: OfArrays, trained: Mapping[int, Pair], arguments: Any)
         return results
 
     try:
-        traced = jax.make_jaxpr(traceable)(wholes)
+        traced = jax.make_jaxpr(traceable)({i: type_of(pair) for i, pair in pairs.items()})
     except jaxprs.NEEDS_VALUES:  # A real mistake is raised again by the plain call.
         return None
-    guesses = {
-        i: x.rest.guess for i, x in trained.items() if isinstance(x.rest, Around) and x.rest.guess
-    }
-    check_layer_axes(guesses, traced, list(wholes))
+    cut = {i: x.rest for i, x in pairs.items() if isinstance(x.rest, Around | Adapted)}
+    check_layer_axes({i: x.guess for i, x in cut.items() if x.guess}, traced, list(pairs))
     if closes_over_tracers(traced, alive=traced.consts):
         return None
-    results = Replay(RULES).run(traced, values, [True] * len(traced.out_avals))
-    result, changes = others.fill(list(map(array_of, results)))
+    results, dense = replayed(traced, pairs, [True] * len(traced.out_avals))
+    _warn_of_misread(pairs, dense)
+    result, changes = others.fill(results)
     mutable.absorb(arguments, changes)
     return result
 
 
-def _alike(*arrays: Any) -> list[Any]:
-    """The arrays in the type that they would have when joined, inside `shard_map` too."""
-    dtype = jnp.result_type(*(array.dtype for array in arrays))
-    varying = [jax.typeof(array).manual_axis_type.varying for array in arrays]
-    missing = (tuple(frozenset().union(*varying) - own) for own in varying)
-    cast = (jnp.asarray(array, dtype) for array in arrays)
-    return [
-        lax.pcast(array, axes, to="varying") if axes else array
-        for array, axes in zip(cast, missing, strict=True)
-    ]
+def _warn_of_misread(pairs: Mapping[int, Pair], dense: Mapping[int, str]) -> None:
+    for pair in (pairs[i] for i, reason in dense.items() if reason == ACROSS_AXES):
+        adapters = pair.rest.adapters
+        warn(
+            f"the adapter of '{pair.path}' {adapters.shape} takes the axes "
+            f"{list(adapters.matrix.inputs)} for inputs and {list(adapters.matrix.outputs)} for "
+            "outputs, but the model multiplies by it in another way, so each step merges it. If "
+            "other axes are its inputs, name them in its rule, counted within one layer, as in "
+            "'lora 8 inputs [0, 1]'."
+        )
 
 
 def _what_trains(halves: Halves) -> guard.Asked:
@@ -144,6 +135,7 @@ def _what_trains(halves: Halves) -> guard.Asked:
         shapes.append(shape := pair.shape())
         if pair.trained is not None:
             shapes[-1] = own = jax.ShapeDtypeStruct(jnp.shape(shape), pair.dtype)
-            regions[id(own)] = pair.region or Region.all(own.shape)
+            found = [pair.without_adapters().region, *(x.adapter.region for x in pair.factors())]
+            regions[id(own)] = union(list(filter(None, found)) or [Region.all(own.shape)])
     flat = flatten(halves.rebuild(shapes))
     return guard.Asked(flat.view, [regions.get(id(x)) for x in flat.values], "this partition")

@@ -47,7 +47,7 @@ def precompute(
         `trunk` is already under `jax.jit`.
     """
     refuse_function_of_halves(fn, "precompute")
-    flat, plan = bind(params, spec, backend)
+    flat, plan = bind(params, spec, backend, takes_lora=True)
     mutable.refuse_refs(flat)
     traces, latest = TrunkTraces(fn), LatestModel(params, plan, backend)
 
@@ -61,7 +61,7 @@ def precompute(
         if not isinstance(stored, TrunkOutput):
             raise SpecError(f"rest takes what trunk(batch) gave, not a {type(stored).__name__}")
         traces.forget()
-        now = TracedModel(*bind(params, plan, backend))
+        now = TracedModel(*bind(params, plan, backend, takes_lora=True))
         fresh, signature = signature_of(kwargs)
         parts, others = now.split(fn, stored.batch, signature)
         _check(stored, parts)

@@ -4,13 +4,23 @@ Done to the whole stack, each would copy it. So they are done to each layer, as 
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from unifreeze.autodiff import jaxprs
-from unifreeze.autodiff.values import Deferred, Sliced, Trained, Value, frozen_slice, read, trains
+from unifreeze.autodiff.values import (
+    Composite,
+    Deferred,
+    Sliced,
+    Trained,
+    Value,
+    frozen_slice,
+    read,
+    trains,
+)
 
 
 class Preparations:
@@ -38,22 +48,30 @@ class Preparations:
         return var in self._makers and self._comes_from_sliced(self._makers[var].invars[0])
 
     def _deferred(self, var: Any) -> Value:
-        value, eqn, apply = self._env[var], self._makers.get(var), self._apply
-        if eqn is None or isinstance(value, Trained):
+        value, eqn = self._env[var], self._makers.get(var)
+        if eqn is None or isinstance(value, Trained | Composite):
             return value
-
-        def slicer(source: Value, axis: int, index: Any, count: int) -> Any:
-            if eqn.primitive.name == "transpose":
-                axis = eqn.params["permutation"][axis]
-            if eqn.primitive.name != "slice":
-                return jaxprs.bind(eqn, [frozen_slice(source, axis, index, count)])[0]
-            starts, stops = list(eqn.params["start_indices"]), list(eqn.params["limit_indices"])
-            layers = frozen_slice(source, axis, index + starts[axis], count)
-            starts[axis], stops[axis] = 0, count
-            return lax.slice(layers, starts, stops)
-
         source = self._deferred(eqn.invars[0])
-        return Deferred(source, lambda source: apply(eqn, read(source)), trains(value), slicer)
+        if isinstance(source, Composite):
+            return value
+        return replace(deferred(eqn, source, self._apply), trains=trains(value))
+
+
+def deferred(eqn: JaxprEqn, source: Value, apply: Callable[[JaxprEqn, Value], Value]) -> Deferred:
+    """What `apply` gives for `eqn` and `source`, but only when it is read, or a layer of it is."""
+
+    def slicer(source: Value, axis: int, index: Any, count: int) -> Any:
+        if eqn.primitive.name == "transpose":
+            axis = eqn.params["permutation"][axis]
+        if eqn.primitive.name != "slice":
+            return jaxprs.bind(eqn, [frozen_slice(source, axis, index, count)])[0]
+        starts, stops = list(eqn.params["start_indices"]), list(eqn.params["limit_indices"])
+        layers = frozen_slice(source, axis, index + starts[axis], count)
+        starts[axis], stops[axis] = 0, count
+        return lax.slice(layers, starts, stops)
+
+    by_layer = slicer if _acts_on_each_layer(eqn) else None
+    return Deferred(source, lambda source: apply(eqn, read(source)), trains(source), by_layer)
 
 
 def _acts_on_each_layer(eqn: JaxprEqn) -> bool:

@@ -1,4 +1,4 @@
-"""The table of operations through which a trained slice stays apart from its frozen array."""
+"""The tables of operations through which slices, adapters and 8 bits stay apart from the rest."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,10 +10,30 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding, PartitionSpec
 
-from unifreeze.autodiff import frozen, gather, jaxprs, products, reshapes
+from unifreeze.autodiff import (
+    control_flow,
+    frozen,
+    gather,
+    jaxprs,
+    low_rank,
+    products,
+    reshapes,
+    widening,
+)
+from unifreeze.autodiff.composite_moves import MOVES
 from unifreeze.autodiff.replay import PrimitiveRule, Replay
 from unifreeze.autodiff.scan import cut_scan
-from unifreeze.autodiff.values import Sliced, Trained, Value, array_of, read, trains
+from unifreeze.autodiff.values import (
+    Composite,
+    LowRank,
+    Scaled,
+    Sliced,
+    Trained,
+    Value,
+    array_of,
+    read,
+    trains,
+)
 
 
 def _jit(replay: Replay, eqn: JaxprEqn, args: list[Value], wanted: list[bool]) -> list[Value]:
@@ -30,6 +50,8 @@ def _constrain(value: Value, sharding: Any) -> Value:
 
 def _placed(value: Value, sharding: Any, place: Callable[[Any], Any]) -> Value:
     """`place` applied to a value, but not to a slice that the devices could not share evenly."""
+    if isinstance(value, Composite):
+        return replace(value, base=_placed(read(value.base), sharding, place))
     if isinstance(value, Sliced) and not _fits(value, sharding):
         return replace(value, base=place(value.base))
     return jax.tree.map(place, value)
@@ -80,11 +102,9 @@ def _frozen_outside(_: Replay, eqn: JaxprEqn, args: list[Value], __: Any) -> lis
 
 def _shard_map(replay: Replay, eqn: JaxprEqn, args: list[Value], wanted: list[bool]) -> list[Value]:
     params = eqn.params
-    # A slice of an axis that is split is another part of each shard.
-    args = [
-        Trained(replay.densify(arg, "shard_map")) if _splits_a_cut(spec, arg) else arg
-        for arg, spec in zip(args, params["in_specs"], strict=True)
-    ]
+    given = zip(args, params["in_specs"], jaxprs.types(eqn.invars), strict=True)
+    found = [_for_shard_map(replay, arg, spec, aval.shape) for arg, spec, aval in given]
+    args, specs = [arg for arg, _ in found], tuple(spec for _, spec in found)
 
     def body(*shards: Value) -> tuple[Value, ...]:
         results = replay.run(params["jaxpr"], shards, wanted)
@@ -95,8 +115,40 @@ def _shard_map(replay: Replay, eqn: JaxprEqn, args: list[Value], wanted: list[bo
             for result, keep in zip(results, wanted, strict=True)
         )
 
-    settings = {name: params[name] for name in ("mesh", "in_specs", "out_specs", "check_vma")}
-    return list(jax.shard_map(body, axis_names=params["newly_manual_axes"], **settings)(*args))
+    settings = {name: params[name] for name in ("mesh", "out_specs", "check_vma")}
+    manual = params["newly_manual_axes"]
+    return list(jax.shard_map(body, in_specs=specs, axis_names=manual, **settings)(*args))
+
+
+def _for_shard_map(
+    replay: Replay, value: Value, spec: PartitionSpec, shape: tuple[int, ...]
+) -> tuple[Value, Any]:
+    """`value` as it can be split between the devices, and the specs that do it."""
+    value = read(value)
+    if not isinstance(value, Composite):
+        # A slice of an axis that is split is another part of each shard.
+        return replay.whole(value, "shard_map") if _splits_a_cut(spec, value) else value, spec
+    base, of_base = _for_shard_map(replay, value.base, spec, shape)
+    cuts = tuple(cut for cut in value.cuts if not any(spec[cut[0] :][:1]))
+    specs = [
+        PartitionSpec(
+            *(x if n == m else None for x, n, m in zip(spec, part.shape, shape, strict=False))
+        )
+        for part in value.parts
+    ]
+    parts = list(map(_resharded, value.parts, specs))
+    return value.rebuilt(base, parts, cuts), value.rebuilt(of_base, specs, cuts)
+
+
+def _resharded(part: Any, spec: PartitionSpec) -> Any:
+    """On the explicit axes of a mesh, `shard_map` wants its arguments split beforehand."""
+    mesh = jax.sharding.get_abstract_mesh()
+    mesh = jax.typeof(part).sharding.mesh if mesh.empty else mesh
+    if not (mesh.explicit_axes and any(spec)):
+        return part
+    names = ((x if isinstance(x, tuple) else (x,)) for x in spec)
+    kept = (tuple(x for x in own if x in mesh.explicit_axes) or None for own in names)
+    return jax.sharding.reshard(part, NamedSharding(mesh, PartitionSpec(*kept)))
 
 
 def _all_gather(replay: Replay, eqn: JaxprEqn, args: list[Value], _: Any) -> list[Value] | None:
@@ -128,4 +180,27 @@ RULES: dict[str, PrimitiveRule] = {
     "name": _name,
     "pvary": _elementwise,
     frozen.FROZEN_OUTSIDE.name: _frozen_outside,
+}
+
+_FOR_BOTH = MOVES | {
+    "cond": control_flow.cond,
+    "while": control_flow.while_loop,
+    "shard_map": _shard_map,
+}
+# An adapter comes off first, since its base may be in 8 bits.
+COMPOSITE_RULES: dict[type, dict[str, PrimitiveRule]] = {
+    LowRank: {
+        **_FOR_BOTH,
+        "dot_general": low_rank.dot_general,
+        "ragged_dot_general": low_rank.ragged_dot,
+        "conv_general_dilated": low_rank.convolution,
+        "gather": low_rank.gather,
+    },
+    Scaled: {
+        **_FOR_BOTH,
+        "dot_general": widening.dot_general,
+        "ragged_dot_general": widening.product,
+        "conv_general_dilated": widening.product,
+        "gather": widening.gather,
+    },
 }

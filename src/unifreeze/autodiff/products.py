@@ -24,6 +24,27 @@ Multiply = Callable[[Any, Any], Any]
 """The product of plain arrays: the weight, and then the other operand."""
 
 
+class Labels(NamedTuple):
+    """A `dot_general` as an `einsum`: a number for each axis. The weight's go by their own."""
+
+    weight: tuple[int, ...]
+    other: tuple[int, ...]
+    result: tuple[int, ...]
+
+    @classmethod
+    def of(cls, eqn: JaxprEqn, side: int) -> "Labels":
+        """`side` says which operand is the weight."""
+        summed, batch = eqn.params["dimension_numbers"]
+        paired = [(*summed[i], *batch[i]) for i in (0, 1)]
+        ranks = [operand.ndim for operand in jaxprs.types(eqn.invars)]
+        partners = dict(zip(paired[1 - side], paired[side], strict=True))
+        own = tuple(range(ranks[side]))
+        other = tuple(partners.get(axis, ranks[side] + axis) for axis in range(ranks[1 - side]))
+        both = (other, own) if side else (own, other)
+        free = (x for i in (0, 1) for axis, x in enumerate(both[i]) if axis not in paired[i])
+        return cls(own, other, (*batch[side], *free))
+
+
 class _Role(NamedTuple):
     """Where an axis of the weight is found besides. One that is summed over is in no result."""
 
@@ -34,22 +55,17 @@ class _Role(NamedTuple):
 def dot_general(replay: Replay, eqn: JaxprEqn, args: list[Value], _: Any) -> list[Value] | None:
     side = 1 if isinstance(args[1], Sliced) else 0
     weight, other = args[side], replay.densify(args[1 - side], "dot_general")
-    summed, batch = eqn.params["dimension_numbers"]
-    paired = [(*summed[i], *batch[i]) for i in (0, 1)]
-    ranks = [operand.ndim for operand in jaxprs.types(eqn.invars)]
-    free = [(i, axis) for i in (0, 1) for axis in range(ranks[i]) if axis not in paired[i]]
-    result_axes = [*((side, axis) for axis in batch[side]), *free]
-    partners = dict(zip(paired[side], paired[1 - side], strict=True))
+    labels = Labels.of(eqn, side)
     roles = [
-        _Role(partners.get(axis), None if axis in summed[side] else result_axes.index((side, axis)))
-        for axis in range(weight.base.ndim)
+        _Role(*(x.index(axis) if axis in x else None for x in (labels.other, labels.result)))
+        for axis in labels.weight
     ]
 
     def multiply(weight: Any, other: Any) -> Any:
         operands = [other, weight] if side else [weight, other]
         return jaxprs.bind(eqn, operands, out_sharding=None)[0]
 
-    return _on_automatic_axes(eqn, lambda *x: _product(multiply, roles, *x), weight, other)
+    return on_automatic_axes(eqn, lambda *x: _product(multiply, roles, *x), weight, other)
 
 
 def ragged_dot(replay: Replay, eqn: JaxprEqn, args: list[Value], _: Any) -> list[Value] | None:
@@ -80,7 +96,7 @@ def ragged_dot(replay: Replay, eqn: JaxprEqn, args: list[Value], _: Any) -> list
         return jnp.where(is_live[:, None], live, multiply(weight.base, rows))
 
     rows = replay.densify(args[0], "ragged_dot_general")
-    return _on_automatic_axes(eqn, by_groups, weight, rows, array_of(args[2]))
+    return on_automatic_axes(eqn, by_groups, weight, rows, array_of(args[2]))
 
 
 def _in_groups(groups: Intervals, sizes: Any, rows: int) -> Any:
@@ -108,7 +124,7 @@ def _product(multiply: Multiply, roles: list[_Role], weight: Value, other: Any) 
     return multiply(weight.base, jnp.where(is_live, jnp.zeros_like(other), other)) + live
 
 
-def _on_automatic_axes(
+def on_automatic_axes(
     eqn: JaxprEqn, compute: Callable[..., Any], *args: Value
 ) -> list[Value] | None:
     """The result of `compute`. Shardings in types cannot follow a slice, so they are set aside."""

@@ -78,7 +78,7 @@ def reshape(_: Replay, eqn: JaxprEqn, args: list[Value], __: Any) -> list[Value]
 def _matching_boxes(region: Region, shape: tuple[int, ...]) -> tuple[Box, Box] | None:
     """A box around `region` that is a box in `shape` too: as it is before and after the reshape."""
     before, after = list(region.boxes[0]), list(Region.all(shape).boxes[0])
-    for old, new in _axes_that_correspond(region.shape, shape):
+    for old, new in axes_that_correspond(region.shape, shape):
         if not any(old.start <= axis < old.stop for axis in region.cut_axes):
             continue
         if math.prod(shape[new]) > _MAX_POSITIONS:
@@ -92,7 +92,7 @@ def _matching_boxes(region: Region, shape: tuple[int, ...]) -> tuple[Box, Box] |
     return tuple(before), tuple(after)
 
 
-def _axes_that_correspond(
+def axes_that_correspond(
     old: tuple[int, ...], new: tuple[int, ...]
 ) -> Iterator[tuple[slice, slice]]:
     """The shortest runs of axes that hold the same elements in two shapes."""

@@ -12,10 +12,10 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 
 from unifreeze.autodiff import jaxprs
-from unifreeze.autodiff.feeds import feed_of
+from unifreeze.autodiff.feeds import feed_of, trained_layers
 from unifreeze.autodiff.replay import Replay
 from unifreeze.autodiff.segments import Segment, segments
-from unifreeze.autodiff.values import Sliced, Trained, Value, array_of, read, trains
+from unifreeze.autodiff.values import Trained, Value, array_of, read, trains
 
 # A loop has to stack what its backward pass needs. Up to here, writing the layers out is faster
 # and smaller, and compiles in about the same time.
@@ -31,10 +31,7 @@ def cut_scan(
     consts, stacks = args[:n_consts], args[n_consts + n_carry :]
     if not all(isinstance(v.aval, ShapedArray) for v in eqn.invars[n_consts:]):
         return None
-    carry = [
-        Trained(replay.densify(value, "scan")) if trains(value) else array_of(value)
-        for value in args[n_consts : n_consts + n_carry]
-    ]
+    carry = [replay.whole(value, "scan") for value in args[n_consts : n_consts + n_carry]]
     scan = _Scan(replay.in_loop(consts), eqn, consts, [True] * n_carry + wanted[n_carry:])
     carry, outputs = scan.run(carry, stacks, eqn.params["length"])
     return [*carry, *outputs]
@@ -49,7 +46,7 @@ class _Scan:
 
     def run(self, carry: list[Value], stacks: list[Value], length: int) -> CarryAndOutputs:
         """The carry after all the layers of `stacks`, and their stacked outputs."""
-        trained = [stack.box[0] for stack in map(read, stacks) if isinstance(stack, Sliced)]
+        trained = [runs for stack in stacks for runs in trained_layers(stack)]
         order = -1 if self.eqn.params["reverse"] else 1
         pieces = []
         for segment in segments(trained, length)[::order]:
@@ -92,10 +89,7 @@ class _Scan:
     def _run_layer(self, carry: list[Value], layer: list[Value]) -> tuple[list[Any], list[Any]]:
         args = [*self.consts, *carry, *layer]
         results = self.replay.run(self.eqn.params["jaxpr"], args, self.wanted)
-        arrays = [
-            self.replay.densify(result, "scan") if keep else array_of(result)
-            for result, keep in zip(results, self.wanted, strict=True)
-        ]
+        arrays = self.replay.arrays(results, self.wanted, "scan")
         return arrays[: len(carry)], arrays[len(carry) :]
 
     def _is_short(self, segment: Segment) -> bool:

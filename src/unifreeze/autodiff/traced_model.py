@@ -90,7 +90,7 @@ class LatestModel:
             model, old_structure, old_leaves = self._last
             if structure == old_structure and all(map(operator.is_, leaves, old_leaves)):
                 return model, structure
-        model = TracedModel(*bind(self._params, self._plan, self._backend))
+        model = TracedModel(*bind(self._params, self._plan, self._backend, takes_lora=True))
         # A container that is no pytree can change its arrays and still be the same leaf.
         shows_all = set(map(id, model.arrays)) <= set(map(id, leaves))
         self._last = (model, structure, leaves) if shows_all else None

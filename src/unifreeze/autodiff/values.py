@@ -8,11 +8,13 @@ from typing import Any
 import jax
 from jax import lax
 
+from unifreeze.planning.eight_bits import widen
+from unifreeze.planning.factors import with_update
 from unifreeze.regions.intervals import Box, Cuts, clip, count_before
 from unifreeze.regions.region import Region
 
 Value = Any
-"""A frozen array, a `Trained`, a `Sliced` or a `Deferred`."""
+"""A frozen array, a `Trained`, a `Sliced`, a `Deferred` or a `Composite`."""
 
 
 @jax.tree_util.register_dataclass
@@ -106,6 +108,58 @@ class Deferred:
         return Deferred(self, lambda earlier: change(read(earlier)), self.trains)
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class LowRank:
+    """`base + (a * b).sum(-1)`: an array with an adapter."""
+
+    base: Value
+    a: Any
+    b: Any
+    cuts: Cuts = field(metadata={"static": True})
+    """Outside these layers the factors are zero. To forget that costs only time."""
+    source: int = field(metadata={"static": True})
+    """The position of the parameter that this came from."""
+
+    @property
+    def parts(self) -> tuple[Any, ...]:
+        return self.a, self.b
+
+    def rebuilt(self, base: Value, parts: Sequence[Any], cuts: Cuts = ()) -> "LowRank":
+        return LowRank(base, parts[0], parts[1], cuts, self.source)
+
+    def dense(self) -> Any:
+        return with_update(array_of(self.base), self.a, self.b)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Scaled:
+    """`base * scale[..., 0]`, cast to each of `dtypes` in turn: an array in 8 bits."""
+
+    base: Value
+    scale: Any
+    dtypes: tuple[Any, ...] = field(metadata={"static": True})
+
+    @property
+    def parts(self) -> tuple[Any, ...]:
+        return (self.scale,)
+
+    @property
+    def cuts(self) -> Cuts:
+        return ()
+
+    def rebuilt(self, base: Value, parts: Sequence[Any], cuts: Cuts = ()) -> "Scaled":
+        return Scaled(base, parts[0], self.dtypes)
+
+    def dense(self) -> Any:
+        return widen(array_of(self.base), self.scale[..., 0], *self.dtypes)
+
+
+Composite = LowRank | Scaled
+"""A base and small `parts`. Each part has the base's axes, or 1 in their place, and one more."""
+
+
 def value_of(array: Any, live: Any, region: Region, source: int, *, stale: bool = False) -> Value:
     """The value for `array`, whose `region` trains and is given, joined, as `live`."""
     if region.whole:
@@ -138,12 +192,14 @@ def frozen_slice(value: Value, axis: int, index: Any, count: int) -> Any:
 
 
 def trains(value: Value) -> bool:
-    return value.trains if isinstance(value, Deferred) else isinstance(value, Trained | Sliced)
+    if isinstance(value, Deferred):
+        return value.trains
+    return isinstance(value, Trained | Sliced | LowRank)
 
 
 def array_of(value: Value) -> Any:
     value = read(value)
-    if isinstance(value, Sliced):
+    if isinstance(value, Sliced | Composite):
         return value.dense()
     return value.array if isinstance(value, Trained) else value
 

@@ -11,6 +11,7 @@ import optax
 from unifreeze.autodiff.differentiate import CLOSURE, EVERYWHERE
 from unifreeze.autodiff.gradients import dense_leaves
 from unifreeze.autodiff.jaxprs import NEEDS_VALUES
+from unifreeze.autodiff.low_rank import ACROSS_AXES
 from unifreeze.autodiff.shaped_call import ShapedCall
 from unifreeze.autodiff.traced_step import TracedStep
 from unifreeze.backends.mutable import refuse_refs
@@ -39,6 +40,13 @@ _DENSE_FIXES = {
     EVERYWHERE: "Train only rows or only columns",
 }
 """By the causes that `dense_arrays` gives. A loss that reads values is refused before this."""
+_MERGED_FIXES = {
+    ACROSS_AXES: "If other axes are its inputs, name them, as in 'lora 8 inputs [0, 1]'",
+    "conv_general_dilated": "Train a convolution that has groups without 'lora'",
+    "dot_general": "Adapt only one side of the product",
+    "scan": "Scan over the stack, or close over it, and do not carry it",
+    CLOSURE: _DENSE_FIXES[CLOSURE],
+}
 
 
 class Diagnosis:
@@ -140,7 +148,7 @@ def diagnose(
         A `Diagnosis` to print, with `problems`, `peak_bytes` and the parts of that.
     """
     _check_arguments(fn, params)
-    flat, plan = bind(params, spec, backend)
+    flat, plan = bind(params, spec, backend, takes_lora=True)
     refuse_refs(flat)
     master = master_dtype(master, plan)
     call = ShapedCall(fn, flat, (args, kwargs), has_aux)
@@ -194,14 +202,22 @@ def _traced(call: ShapedCall, plan: Plan) -> TracedStep:
 
 def _running_dense(call: ShapedCall, plan: Plan) -> Iterator[str]:
     """One problem for each cause. To add a whole bias, or to scale by one, costs nothing."""
-    if all(region is None or region.whole for region in plan.trained):
+    if not plan.adapters and all(region is None or region.whole for region in plan.trained):
         return
     causes: dict[str, list[int]] = {}
     for i, cause in dense_leaves(call, plan).items():
         if not (cause in ("add", "mul") and plan.outline.kinds.is_bias_or_scale(plan.view.node(i))):
             causes.setdefault(cause, []).append(i)
     for cause, leaves in causes.items():
-        names = [plan.view.path(i) for i in plan.view.ordered if i in leaves]
+        ordered = [i for i in plan.view.ordered if i in leaves]
+        if adapted := [plan.view.path(i) for i in ordered if i in plan.adapters]:
+            yield (
+                f"the adapter of {cited(adapted)} is merged because of {cause}: each step makes "
+                f"the whole matrix and computes its whole gradient. "
+                f"{_MERGED_FIXES.get(cause, _DENSE_FIX)}."
+            )
+        if not (names := [plan.view.path(i) for i in ordered if i not in plan.adapters]):
+            continue
         yield (
             f"a slice of {cited(names)} trains, but runs dense because of {cause}: each step "
             "joins the whole array and computes its whole gradient. "

@@ -37,9 +37,9 @@ def norms(tree: Any, spec: SpecLike, *, backend: str | None = None) -> dict[str,
     Returns:
         A scalar for each of the plan's groups, in float32 or wider. An empty group has 0.
     """
-    whole_plan = spec if isinstance(spec, Plan) else None
+    whole_plan = spec.of_factors if isinstance(spec, Plan) else None
     if are_halves(tree):
-        tree, spec = tree[0], bind(Halves(*tree).shapes(), spec, backend)[1]
+        tree, spec = tree[0], bind(Halves(*tree).shapes(), spec, backend, takes_lora=True)[1]
     refuse_frozen_half(tree, "(trainable, frozen)")
     flat, plan = bind_whole_or_half(tree, spec, backend)
     refuse_refs(flat)

@@ -4,7 +4,7 @@ from typing import Any
 
 from unifreeze.backends.flat import FlatModel, flatten
 from unifreeze.errors import SpecError, warn
-from unifreeze.planning.plan import SpecLike, bind_whole_or_half, is_trainable_half
+from unifreeze.planning.plan import Plan, SpecLike, bind_whole_or_half, is_trainable_half
 from unifreeze.spec.syntax import ALWAYS, FROZEN
 
 
@@ -82,7 +82,7 @@ def _labels(
     params: Any, spec: SpecLike, backend: str | None, exact: bool
 ) -> tuple[FlatModel, list[str]]:
     flat, plan = bind_whole_or_half(params, spec, backend, shapes_only=True)
-    is_half = plan is spec and is_trainable_half(flat.view, plan)
+    is_half = isinstance(spec, Plan) and is_trainable_half(flat.view, spec)
     found = []
     for i in (plan.view.index[leaf.address] for leaf in flat.view.leaves):
         names = {piece.label for piece in plan.pieces[i]} - {FROZEN if is_half else None}

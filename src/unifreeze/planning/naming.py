@@ -26,6 +26,11 @@ def named_exactly(
     return held & {cursor.node for cursor in matcher.nodes(selector)}
 
 
+def ends_in_own_name(selector: Selector, node: Node, definitions: Mapping[str, Selection]) -> bool:
+    """Whether the selector spells out the last name of the leaf at `node`."""
+    return not (_own_names(node) | {node.name}).isdisjoint(_last_names(selector.steps, definitions))
+
+
 def naming_steps(node: Node) -> tuple[Step, ...]:
     """The steps of a selector that names the leaf at `node` exactly."""
     return tuple(map(Name.literal, (*node.path[:-1], node.own)))

@@ -1,8 +1,9 @@
 """A plan as plain data, with one row for each array and piece."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from unifreeze.planning.adapters import Adapters
 from unifreeze.planning.pieces import Piece, Pieces
 from unifreeze.regions.region import Region
 from unifreeze.spec.rules import Rules
@@ -25,7 +26,11 @@ def kind_of(outline: Outline, node: Node) -> str | None:
 
 
 def piece_rows(
-    outline: Outline, rules: Rules, pieces: Sequence[Pieces], trained: Sequence[Region | None]
+    outline: Outline,
+    rules: Rules,
+    pieces: Sequence[Pieces],
+    trained: Sequence[Region | None],
+    adapters: Mapping[int, Adapters],
 ) -> Iterator[dict[str, Any]]:
     """What `Plan.rows` gives. A piece that is no single box has a row for each of its boxes."""
     view = outline.view
@@ -39,7 +44,7 @@ def piece_rows(
         for piece, box in ((x, box) for x in own for box in x.region.boxes):
             part, trains = Region(leaf.shape, (box,)), piece.label != FROZEN
             lines = [] if piece.rule is None else [texts[piece.rule]]
-            yield {
+            row = {
                 "path": str(node),
                 "slice": slice_field(part),
                 "group": piece.label,
@@ -51,6 +56,11 @@ def piece_rows(
                 "rule": "; ".join([*lines, *(changes[n] for n in piece.changes)]) or None,
                 "tied": [str(view.find(address)) for address in leaf.aliases],
             }
+            if lora := piece.lora:
+                yield row | {"group": FROZEN, "rate": None, "stage": None}
+                row["size"] = adapters[i].factor_size(part, lora.rank)
+                row["lora"] = {"rank": lora.rank, "alpha": lora.alpha}
+            yield row
 
 
 def slice_field(box: Region) -> list[list[list[int]]] | None:

@@ -9,7 +9,7 @@ import numpy as np
 from unifreeze.regions.grid import Grid, Pick, minus, overlap, region_of, union
 from unifreeze.regions.region import Region
 from unifreeze.spec.rules import Rules
-from unifreeze.spec.syntax import ALWAYS, FROZEN, Stage
+from unifreeze.spec.syntax import ALWAYS, FROZEN, Lora, Stage
 from unifreeze.view.leaf import Leaf, LeafType
 
 _whole = functools.lru_cache(maxsize=1024)(Region.all)
@@ -28,6 +28,8 @@ class Piece(NamedTuple):
     """The positions, among the spec's `set` lines, of those that have changed it."""
     depth_factor: float = 1.0
     """The factor in `rate` that comes from `decay` or `layerwise`."""
+    lora: Lora | None = None
+    """If it is set, the elements change only through an adapter, and that is what trains."""
 
 
 Pieces = tuple[Piece, ...]
@@ -54,11 +56,21 @@ class ChangeMatch(NamedTuple):
 
 
 def treatment(pieces: Pieces) -> dict[tuple[str, Stage, float], Region]:
-    """What happens to a leaf, leaving aside which rules say so."""
+    """What happens to a leaf, leaving aside its adapters and which rules say so."""
     regions: dict[tuple[str, Stage, float], list[Region]] = {}
     for piece in pieces:
         regions.setdefault((piece.label, piece.stage, piece.rate), []).append(piece.region)
     return {how: union(found) for how, found in regions.items()}
+
+
+def adaptation(pieces: Pieces) -> dict[Lora, Region]:
+    """Which elements of a leaf have which adapter."""
+    kinds = dict.fromkeys(piece.lora for piece in pieces if piece.lora)
+    return {lora: union([piece.region for piece in pieces if piece.lora == lora]) for lora in kinds}
+
+
+def are_treated_alike(first: Pieces, second: Pieces) -> bool:
+    return treatment(first) == treatment(second) and adaptation(first) == adaptation(second)
 
 
 def default_label(rules: Rules, leaf: Leaf) -> str:
@@ -86,7 +98,8 @@ def _last_rule_wins(
         if match is None:
             return Piece(region, default)
         rule, factor = rules.rules[match.rule], match.depth_factor
-        return Piece(region, rule.label, rule.stage, rule.lr * factor, match.rule, (), factor)
+        lora = None if rule.label == FROZEN else rule.lora
+        return Piece(region, rule.label, rule.stage, rule.lr * factor, match.rule, (), factor, lora)
 
     if not matches or 0 in shape or matches[-1].is_whole:
         return (piece(_whole(shape), matches[-1] if matches else None),)

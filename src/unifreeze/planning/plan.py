@@ -10,10 +10,12 @@ import numpy as np
 
 from unifreeze.backends.flat import FlatModel, flatten
 from unifreeze.errors import MismatchError, SpecError, warn
+from unifreeze.planning.adapters import HALVES_FORM, Adapters, adapters_of, trained_leaves
 from unifreeze.planning.declared import declared_outline
+from unifreeze.planning.matrices import Matrices
 from unifreeze.planning.overruled import idle_lines, refuse_hidden_until
 from unifreeze.planning.piece_rows import piece_rows
-from unifreeze.planning.pieces import Piece, Pieces, treatment
+from unifreeze.planning.pieces import Piece, Pieces, are_treated_alike
 from unifreeze.planning.resolve import resolve
 from unifreeze.planning.rule_matches import RuleMatches
 from unifreeze.planning.shards import (
@@ -101,19 +103,54 @@ class Plan:
         Returns:
             Dicts with `path`, `slice`, `group`, `rate`, `stage`, `kind`, `size`, `dtype`, `rule`
             and `tied`, in the order of `paths`. A `slice` is `None` for a whole array, and else
-            has a list of `[start, stop]` ranges for each axis.
+            has a list of `[start, stop]` ranges for each axis. The factors of an adapter have a
+            row beside that of their frozen matrix, with `lora` for their rank and alpha.
         """
-        return list(piece_rows(self.outline, self.rules, self.pieces, self.trained))
+        return list(piece_rows(self.outline, self.rules, self.pieces, self.trained, self.adapters))
 
     @functools.cached_property
     def trained(self) -> tuple[Region | None, ...]:
-        """For each leaf, the elements that train at some stage."""
+        """For each leaf, the elements that train at some stage, if only through an adapter."""
         found = ([p.region for p in pieces if p.label != FROZEN] for pieces in self.pieces)
         return tuple(union(regions) if regions else None for regions in found)
 
     @functools.cached_property
     def outline(self) -> Outline:
         return declared_outline(self.view, self.rules)
+
+    @functools.cached_property
+    def matrices(self) -> Matrices:
+        return Matrices(self.outline)
+
+    @functools.cached_property
+    def adapters(self) -> dict[int, Adapters]:
+        """For each leaf that has any, by its position."""
+        if not any(rule.lora for rule in self.rules.rules):
+            return {}
+        return {
+            i: adapters_of(self.matrices, self.view.node(i), pieces)
+            for i, pieces in enumerate(self.pieces)
+            if any(piece.lora for piece in pieces)
+        }
+
+    @functools.cached_property
+    def direct(self) -> tuple[Region | None, ...]:
+        """Like `trained`, but without the elements that only an adapter changes."""
+        adapters = self.adapters
+        return tuple(adapters[i].direct if i in adapters else x for i, x in enumerate(self.trained))
+
+    @functools.cached_property
+    def of_factors(self) -> "Plan":
+        """The plan as an optimizer needs it: an adapted leaf gives way to one for each factor."""
+        if not self.adapters:
+            return self
+        found = [
+            pair
+            for i, own in enumerate(zip(self.view.leaves, self.pieces, strict=True))
+            for pair in (trained_leaves(*own, self.adapters[i]) if i in self.adapters else [own])
+        ]
+        leaves, pieces = zip(*found, strict=True)
+        return Plan(View(leaves), self.rules, pieces)
 
     def __hash__(self) -> int:
         return hash(self.view)
@@ -154,37 +191,62 @@ def plan(params: Any, spec: SpecLike, *, backend: str | None = None) -> Plan:
     Returns:
         A `Plan`, which goes wherever a spec does.
     """
-    return bind_whole_or_half(params, spec, backend, shapes_only=True)[1]
+    return bind_whole_or_half(params, spec, backend, shapes_only=True, takes_lora=True)[1]
 
 
 def bind(
-    params: Any, spec: SpecLike, backend: str | None = None, *, shapes_only: bool = False
+    params: Any,
+    spec: SpecLike,
+    backend: str | None = None,
+    *,
+    shapes_only: bool = False,
+    takes_lora: bool = False,
 ) -> tuple[FlatModel, Plan]:
     """The model flattened, and the plan whose leaves are exactly those, in that order.
 
-    Unless the caller needs `shapes_only`, the model must be one that JAX can compute with.
+    Unless the caller needs `shapes_only`, the model must be one that JAX can compute with. Unless
+    it `takes_lora`, adapters are an error, lest it train their matrices whole.
     """
     flat = flatten(params, backend)
     if not shapes_only:
         flat.require_jax()
     if isinstance(spec, Plan):
-        return flat, fitted(spec, flat.view)
-    rules = parse(spec)
-    compiled, notes = _compile(flat.view, rules, rules.idle_groups)
-    if inside_shard_map():
-        refuse_cuts_of_shards(flat.view, flat.values, rules)
-    for note in (*notes, *_shared_arrays(flat, compiled)):
-        warn(note)
+        compiled = fitted(spec, flat.view)
+    else:
+        rules = parse(spec)
+        compiled, notes = _compile(flat.view, rules, rules.idle_groups)
+        if inside_shard_map():
+            refuse_cuts_of_shards(flat.view, flat.values, rules)
+        for note in (*notes, *_shared_arrays(flat, compiled)):
+            warn(note)
+    if compiled.adapters and not takes_lora:
+        raise needs_halves(compiled)
     return flat, compiled
 
 
+def needs_halves(compiled: Plan) -> SpecError:
+    """The error for a whole tree that is to be trained under a plan with adapters."""
+    return SpecError(
+        f"'{compiled.view.path(next(iter(compiled.adapters)))}' has 'lora', and a whole tree has "
+        f"no place for the factors of its adapter. {HALVES_FORM}"
+    )
+
+
 def bind_whole_or_half(
-    params: Any, spec: SpecLike, backend: str | None = None, *, shapes_only: bool = False
+    params: Any,
+    spec: SpecLike,
+    backend: str | None = None,
+    *,
+    shapes_only: bool = False,
+    takes_lora: bool = False,
 ) -> tuple[FlatModel, Plan]:
-    """Like `bind`, but with a `Plan` it takes the trainable half too, and gives that plan back."""
+    """Like `bind`, but with a `Plan` it takes the trainable half too, and gives that plan back.
+
+    A caller that does not take adapters gets the plan of their factors for a half.
+    """
     if isinstance(spec, Plan) and is_trainable_half((flat := flatten(params, backend)).view, spec):
-        return flat, spec
-    return bind(params, spec, backend, shapes_only=shapes_only)
+        return flat, spec if takes_lora else spec.of_factors
+    return bind(params, spec, backend, shapes_only=shapes_only, takes_lora=takes_lora)
 
 
 @functools.lru_cache(maxsize=16)
@@ -245,7 +307,7 @@ def _shared_arrays(flat: FlatModel, compiled: Plan) -> list[str]:
         if (other := first.setdefault(_identity(value), i)) != i:
             if compiled.pieces[other] == pieces or len(notes) >= 5:
                 continue
-            if treatment(compiled.pieces[other]) != treatment(pieces):
+            if not are_treated_alike(compiled.pieces[other], pieces):
                 notes.append(
                     f"'{compiled.view.path(other)}' and '{compiled.view.path(i)}' are one array "
                     "in memory, but JAX sees two parameters and the spec treats them differently, "
@@ -309,7 +371,7 @@ def is_trainable_half(view: View, made: Plan) -> bool:
     """Whether `view` has just what trains in `made`, with slices joined, and is no whole model."""
     if view is made.view:
         return False
-    is_part = False
+    is_part, made = bool(made.adapters), made.of_factors
     for leaf, region in zip(made.view.leaves, made.trained, strict=True):
         i = view.index.get(leaf.address)
         if region is not None:

@@ -9,9 +9,9 @@ from unifreeze.planning.pieces import (
     ChangeMatch,
     Pieces,
     RuleMatch,
+    are_treated_alike,
     default_label,
     pieces_of,
-    treatment,
 )
 from unifreeze.planning.rule_matches import RuleMatches
 from unifreeze.regions.grid import Grid
@@ -99,7 +99,7 @@ def _check_agreement(node: Node, leaf: Leaf, matches: tuple[RuleMatch, ...], rul
 
 
 def _check_tie(first: Node, theirs: Pieces, second: Node, ours: Pieces) -> None:
-    if treatment(theirs) != treatment(ours):
+    if not are_treated_alike(theirs, ours):
         raise SpecError(
             f"'{first}' and '{second}' are tied, so they are one parameter, but the rules treat "
             f"them differently ({_in_words(theirs)} and {_in_words(ours)}). Name both in one "
@@ -108,5 +108,5 @@ def _check_tie(first: Node, theirs: Pieces, second: Node, ours: Pieces) -> None:
 
 
 def _in_words(pieces: Pieces) -> str:
-    ways = (f"{x.label}{f' x{x.rate:g}' if x.rate != 1 else ''} {x.stage}".rstrip() for x in pieces)
-    return " + ".join(dict.fromkeys(ways))
+    ways = ((x.label, x.lora or "", f"x{x.rate:g}" * (x.rate != 1), x.stage) for x in pieces)
+    return " + ".join(dict.fromkeys(" ".join(filter(None, map(str, way))) for way in ways))

@@ -112,6 +112,11 @@ def _leaf_rows(plan: Plan, layer: Node) -> list[Row]:
             rates = frozenset(piece.rate for piece in pieces)
             label, stage = pieces[0].label, pieces[0].stage
             row = Row(str(region), label, kind, rule, region.size, rates, stage, changes)
+            if lora := pieces[0].lora:
+                base = Row(row.path, FROZEN, kind, rule, row.size, frozenset([1.0]))
+                alike[base.pattern].append((name, base))
+                size = plan.adapters[node.leaf].factor_size(region, lora.rank)
+                row = row._replace(group=f"{label} {lora._replace(inputs=None)}", size=size)
             alike[row.pattern].append((name, row))
     rows = []
     for same in alike.values():

@@ -13,13 +13,15 @@ from unifreeze.planning.cursor import Cursor, NoMatch, Refusal
 from unifreeze.planning.declared import declared_outline
 from unifreeze.planning.depths import with_depths
 from unifreeze.planning.match_errors import MatchErrors
-from unifreeze.planning.naming import named_exactly, naming_steps
+from unifreeze.planning.matrices import Matrices
+from unifreeze.planning.naming import ends_in_own_name, named_exactly, naming_steps
 from unifreeze.planning.pieces import ChangeMatch, RuleMatch, default_label, pieces_of
 from unifreeze.planning.select import Matcher
 from unifreeze.regions.grid import Pick
 from unifreeze.regions.intervals import Cuts
 from unifreeze.spec.rules import Rules
 from unifreeze.spec.syntax import EVERYTHING, FROZEN, Change, Definition, Name, Role, Rule, Selector
+from unifreeze.text import abridged
 from unifreeze.view.leaf import LeafType
 from unifreeze.view.node import Node
 from unifreeze.view.view import View
@@ -66,7 +68,11 @@ class RuleMatches:
         hits = [
             hit
             for selector in _excusing_bias(rule.selection.selectors)
-            for hit in self._hits(selector, trains=rule.label != FROZEN and not implicit)
+            for hit in (
+                self._matrices(selector, rule)
+                if rule.lora
+                else self._hits(selector, trains=rule.label != FROZEN and not implicit)
+            )
             if not implicit or rule.label == FROZEN or self._can_train(hit)
         ]
         if rule.label == FROZEN:
@@ -171,6 +177,35 @@ class RuleMatches:
         if hits and not found:
             problem = f"'{selector}' matches only leaves that cannot train"
             self._errors.add(problem, selector.span, self._why_not([hit.node for hit in hits]))
+        return found
+
+    def _matrices(self, selector: Selector, rule: Rule) -> list[Cursor]:
+        """What a `lora` rule takes of the selector's hits. An array of no kind must be named."""
+        matrices, hits = Matrices(self.outline), self._hits(selector, trains=True)
+        possible = [hit for hit in hits if matrices.could_be_one(hit.node)]
+        unknown = {
+            hit.node: None
+            for hit in possible
+            if not matrices.is_one(hit.node)
+            and not ends_in_own_name(selector, hit.node, self._rules.definitions)
+        }
+        found = [hit for hit in possible if hit.node not in unknown]
+        example = next(iter(unknown), None)
+        advice = f"To adapt such an array, end a selector in its name, as in '{example}'."
+        if hits and not (found or selector.optional):
+            self._errors.add(
+                f"'{selector}' matches no weight of a linear layer, a convolution or a table, and "
+                "'lora' adapts only those",
+                selector.span,
+                advice if unknown else "Train biases and norms in a rule without 'lora'.",
+            )
+        elif unknown and rule.label != FROZEN:
+            excepted = {hit.node for x in rule.selection.excepted for hit in self._leaves(x)}
+            if paths := [f"'{node}'" for node in unknown if node not in excepted]:
+                self.notes.append(
+                    f"'{rule}' leaves out {abridged(paths, 3)}: nothing says that a layer "
+                    f"multiplies by it. {advice} If this is meant, name it after 'except'."
+                )
         return found
 
     def _can_train(self, hit: Cursor) -> bool:

@@ -205,6 +205,10 @@ class _Tally:
             size += stored * (leaf.quantised_weights or leaf.size) // leaf.size
             for piece in self._pieces(i, cuts):
                 if piece.label != FROZEN and (count := _size_within(piece.region, cuts)):
+                    if piece.lora:
+                        factors = plan.adapters[i].factor_size(piece.region, piece.lora.rank)
+                        count = count * factors // piece.region.size
+                        size += count
                     trained[Training(piece.label, piece.stage, piece.rate)] += count
         own = dict.fromkeys(x for part in layer.parts for x in part.node.leaves())
         tied = [str(x) for node in own for x in plan.view.paths_of(node) if x not in own]

@@ -1,8 +1,11 @@
 """The summary: what trains, as text for a log, and as a picture and a table for a notebook."""
 
 import html
+from collections.abc import Mapping
 from typing import Any
 
+from unifreeze.backends.flat import flatten
+from unifreeze.planning.eight_bits import EightBits
 from unifreeze.planning.halves import Halves, are_halves
 from unifreeze.planning.piece_rows import is_counted
 from unifreeze.planning.pins import pins
@@ -11,6 +14,7 @@ from unifreeze.planning.rows import Row, other_rows, parameter_rows
 from unifreeze.planning.strip import strip
 from unifreeze.text import in_units, printable, table
 from unifreeze.view.leaf import Leaf
+from unifreeze.view.paths import Path
 
 _HEADER = ("path", "group", "kind", "size", "rule")
 _SIZE = _HEADER.index("size")
@@ -21,24 +25,29 @@ class Summary:
     """What `summary` returns. Print it, or leave it as the last line of a notebook cell.
 
     Attributes:
-        trainable: How many floating-point parameter elements train, at any stage.
+        trainable: How many floating-point parameter elements train, at any stage. An adapter
+            counts with its factors, and its matrix is frozen.
         frozen: How many never do, with the weights of quantised arrays. Their scales, state and
             fixed leaves count as neither, unless the spec trains them.
         trainable_bytes: The storage of the former.
         frozen_bytes: The storage of the latter.
     """
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, in_eight_bits: Mapping[Path, int] | None = None) -> None:
+        """`in_eight_bits` has the bytes of each array that is stored so, by its address."""
         self._plan = plan
         self.trainable = self.frozen = self.trainable_bytes = self.frozen_bytes = 0
         self._other_bytes = self._saved_bytes = 0
-        for leaf, region in zip(plan.view.leaves, plan.trained, strict=True):
+        for i, (leaf, region) in enumerate(zip(plan.view.leaves, plan.direct, strict=True)):
             if not is_counted(leaf, region):
                 self._other_bytes += leaf.size * _itemsize(leaf)
                 continue
             live = 0 if region is None else region.size
             frozen = (leaf.quantised_weights or leaf.size) - live
             stored = (leaf.size - live) * _itemsize(leaf)
+            if in_eight_bits and leaf.address in in_eight_bits:
+                stored = in_eight_bits[leaf.address] * frozen // leaf.size
+            live += plan.adapters[i].size if i in plan.adapters else 0
             self.trainable += live
             self.frozen += frozen
             self.trainable_bytes += live * _itemsize(leaf)
@@ -135,8 +144,22 @@ def summary(params: Any, spec: SpecLike, *, backend: str | None = None) -> Summa
     Returns:
         A `Summary`, which also has the totals as numbers.
     """
-    model = Halves(*params).shapes() if are_halves(params) else params
-    return Summary(bind_whole_or_half(model, spec, backend, shapes_only=True)[1])
+    model, stored = _model_of(Halves(*params), backend) if are_halves(params) else (params, None)
+    _, plan = bind_whole_or_half(model, spec, backend, shapes_only=True, takes_lora=True)
+    return Summary(plan, stored)
+
+
+def _model_of(halves: Halves, backend: str | None) -> tuple[Any, dict[Path, int]]:
+    """The shapes of the whole model, and the bytes of each of its arrays that is in 8 bits."""
+    shapes = [pair.shape() for pair in halves.pairs]
+    stored = {
+        id(shape): base.values.size + base.scale.size * base.scale.dtype.itemsize
+        for pair, shape in zip(halves.pairs, shapes, strict=True)
+        if isinstance(base := pair.base, EightBits)
+    }
+    flat = flatten(model := halves.rebuild(shapes), backend)
+    leaves = zip(flat.view.leaves, flat.values, strict=True)
+    return model, {leaf.address: stored[id(x)] for leaf, x in leaves if id(x) in stored}
 
 
 def _group(row: Row) -> str:

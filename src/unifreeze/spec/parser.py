@@ -1,5 +1,6 @@
 """The parser of rules, role definitions and stack declarations."""
 
+import functools
 import json
 import math
 import re
@@ -15,6 +16,7 @@ from unifreeze.spec.syntax import (
     TRAIN,
     Change,
     Definition,
+    Lora,
     Rule,
     Selection,
     Stacked,
@@ -25,14 +27,17 @@ MAX_BYTES = 2**20
 
 _VERB = re.compile(r"(?:freeze|train|stacked|set)(?![\w-])", re.IGNORECASE | re.ASCII)
 _EXCEPT = re.compile(r"except(?![\w-])", re.IGNORECASE | re.ASCII)
-_OPTION = re.compile(r"(?:as|lr|decay|layerwise|from|until)(?![\w-])", re.IGNORECASE | re.ASCII)
+_OPTION = re.compile(
+    r"(?:as|lr|decay|layerwise|from|until|lora|alpha|inputs)(?![\w-])", re.IGNORECASE | re.ASCII
+)
+_LORA = re.compile(r"lora(?![\w-])", re.IGNORECASE | re.ASCII)
 _AXIS = re.compile(r"axis(?![\w-])", re.IGNORECASE | re.ASCII)
 _GROUP = re.compile(r"[\w-]+")
 _NUMBER = re.compile(r"[-+]?(?:[0-9](?:_?[0-9])*+\.?[0-9]*+|\.[0-9]++)(?:[eE][-+]?[0-9]+)?")
 _FIELDS = {"as": "label", "from": "start", "until": "stop"}
 _FORMS = (
-    "A rule is 'freeze SELECTORS', 'train SELECTORS [as GROUP] [lr F] [decay F | layerwise F] "
-    "[from STEP] [until STEP]' or 'set SELECTORS [as GROUP] [lr F]'. "
+    "A rule is 'freeze SELECTORS', 'train SELECTORS [lora RANK [alpha A]] [as GROUP] [lr F] "
+    "[decay F | layerwise F] [from STEP] [until STEP]' or 'set SELECTORS [as GROUP] [lr F]'. "
     "Commas separate selectors, and ';' or a new line separates rules."
 )
 
@@ -121,7 +126,7 @@ def _statement(scanner: Scanner) -> Statement:
     start = scanner.at
     verb = (scanner.match(_VERB) or "").lower()
     if verb == "freeze":
-        return Rule(_selection(scanner), FROZEN)
+        return _freeze(scanner)
     if verb == "train":
         return _train(scanner)
     if verb == "set":
@@ -132,6 +137,16 @@ def _statement(scanner: Scanner) -> Statement:
             raise scanner.expected("'axis'", "A stack is declared as 'stacked blocks axis 0'.")
         return Stacked(selectors, _whole_number(scanner, least=-1))
     raise scanner.expected("'train' or 'freeze'", _FORMS)
+
+
+def _freeze(scanner: Scanner) -> Rule:
+    selection, start = _selection(scanner), scanner.at
+    if not _LORA.match(scanner.text, start):
+        return Rule(selection, FROZEN)
+    options = _options(scanner)
+    if options.keys() != {"lora"}:
+        raise scanner.error("only a 'train' rule takes these words", start, _FORMS)
+    return Rule(selection, FROZEN, **options)
 
 
 def _train(scanner: Scanner) -> Rule:
@@ -199,13 +214,31 @@ def _selection(scanner: Scanner) -> Selection:
 
 def _options(scanner: Scanner) -> dict[str, Any]:
     readers = {"as": _group, "from": _whole_number, "until": _whole_number}
+    readers |= {"lora": functools.partial(_whole_number, least=1), "inputs": _axes}
     options: dict[str, Any] = {}
+    start = scanner.at
     while word := (scanner.match(_OPTION) or "").lower():
         if (field := _FIELDS.get(word, word)) in options:
             raise scanner.error(f"'{word}' is given twice", scanner.at - len(word))
         options[field] = readers.get(word, _factor)(scanner)
         scanner.skip()
+    if "lora" in options:
+        rank = options["lora"]
+        options["lora"] = Lora(rank, options.pop("alpha", float(rank)), options.pop("inputs", None))
+    elif stray := next((word for word in ("alpha", "inputs") if word in options), None):
+        raise scanner.error(f"'{stray}' goes with 'lora RANK', which this rule lacks", start)
     return options
+
+
+def _axes(scanner: Scanner) -> tuple[int, ...]:
+    scanner.skip()
+    start, axes = scanner.at, []
+    while scanner.take("," if axes else "["):
+        axes.append(_whole_number(scanner))
+        scanner.skip()
+    if not (axes and scanner.take("]")) or len(set(axes)) < len(axes):
+        raise scanner.error("expected a list of different axes, such as [0, 1]", start)
+    return tuple(axes)
 
 
 def _group(scanner: Scanner) -> str:

@@ -76,7 +76,7 @@ class Rules:
             if isinstance(line, Rule) and line.stage.runs_at(reached):
                 line = replace(line, start=0, stop=math.inf)
             elif isinstance(line, Rule):
-                line, has_frozen = Rule(line.selection, FROZEN), True
+                line, has_frozen = Rule(line.selection, FROZEN, lora=line.lora), True
             elif isinstance(line, Change) and has_frozen:
                 line = replace(line, may_reach_nothing=True)
             statements.append(line)

@@ -210,6 +210,22 @@ class Stage(NamedTuple):
 ALWAYS = Stage()
 
 
+class Lora(NamedTuple):
+    """`lora RANK [alpha A] [inputs [AXES]]`"""
+
+    rank: int
+    alpha: float
+    inputs: tuple[int, ...] | None = None
+
+    def __str__(self) -> str:
+        words = [f"lora {self.rank}"]
+        if self.alpha != self.rank:
+            words.append(f"alpha {self.alpha!r}".removesuffix(".0"))
+        if self.inputs is not None:
+            words.append(f"inputs {list(self.inputs)}")
+        return " ".join(words)
+
+
 @dataclass(frozen=True)
 class Rule:
     """A `train` or `freeze` line. Users pickle it, so a new field needs a default."""
@@ -221,6 +237,8 @@ class Rule:
     start: int = 0
     stop: float = math.inf
     layerwise: float | None = None
+    lora: Lora | None = None
+    """With it the rule matches only matrices. A `freeze` rule that has it adds no adapter."""
 
     @property
     def stage(self) -> Stage:
@@ -228,6 +246,8 @@ class Rule:
 
     def __str__(self) -> str:
         words = ["freeze" if self.label == FROZEN else "train", str(self.selection)]
+        if self.lora is not None:
+            words.append(str(self.lora))
         if self.label not in (FROZEN, TRAIN):
             words += ["as", str(Name.literal(self.label))]
         if self.lr != 1:

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from unifreeze.backends.flat import FlatModel
+from unifreeze.backends.flat import FlatModel, flatten
 from unifreeze.planning.pieces import Piece
-from unifreeze.planning.plan import Plan
+from unifreeze.planning.plan import Plan, is_trainable_half
 from unifreeze.regions.grid import Grid, union
 from unifreeze.regions.region import Region
 from unifreeze.spec.syntax import ALWAYS, FROZEN, Stage
@@ -89,6 +89,15 @@ def slice_marks(plan: Plan) -> dict[str, optax.MaskedState]:
 
 def is_slice_mark(key: object) -> bool:
     return re.fullmatch(r"slices [0-9a-f]{12}", str(key)) is not None
+
+
+def with_factors(flat: FlatModel, plan: Plan) -> FlatModel:
+    """The model with the leaves of `plan.of_factors`. Its trainable half has those already."""
+    if not plan.adapters or is_trainable_half(flat.view, plan):
+        return flat
+    placeholder = jax.ShapeDtypeStruct((), jnp.float32)
+    places = {i: dict.fromkeys(x.names, placeholder) for i, x in plan.adapters.items()}
+    return flatten(flat.replaced(places))
 
 
 class Skeleton:

@@ -63,7 +63,7 @@ def hold_norms(
     @functools.wraps(fn, updated=())
     def wrapped(*args: Any, **kwargs: Any) -> Result:
         params, args, kwargs = model_and_others(args, kwargs)
-        layers = _Layers(bind(params, compiled, backend)[1])
+        layers = _Layers(bind(params, compiled, backend, takes_lora=True)[1])
         backends = ActiveBackends().all
 
         def marking(backend: Backend, node: Any, keys: Keys) -> Any:

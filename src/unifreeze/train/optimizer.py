@@ -21,7 +21,7 @@ from unifreeze.train.by_group import ByGroup, Optimizer, is_placeholder
 from unifreeze.train.by_group import StagedState as StagedState  # Older pickles name it here.
 from unifreeze.train.compact import compacted
 from unifreeze.train.extra_arguments import restated
-from unifreeze.train.groups import Skeleton, group_stages
+from unifreeze.train.groups import Skeleton, group_stages, with_factors
 from unifreeze.train.master import (
     MasterState,
     master_dtype,
@@ -113,9 +113,12 @@ class _Recipe(NamedTuple):
     def build(self, params: Any) -> tuple[Plan, Optimizer]:
         wanted = "the model, or jax.eval_shape(unifreeze.combine, trainable, frozen)"
         refuse_frozen_half(params, wanted)
-        flat, plan = bind_whole_or_half(params, self.spec, self.backend)
+        flat, plan = bind_whole_or_half(params, self.spec, self.backend, takes_lora=True)
         refuse_refs(flat)
-        boxed = any(leaf.info.axis_names for leaf in flat.view.leaves)
+        whole, flat, plan = plan, with_factors(flat, plan), plan.of_factors
+        boxed = any(
+            leaf.info.axis_names for leaf in (whole if whole.adapters else flat).view.leaves
+        )
 
         # Read once, so that the state has one structure wherever `init` is called.
         mesh = jax.sharding.get_abstract_mesh()
@@ -130,8 +133,8 @@ class _Recipe(NamedTuple):
         own_copies.warn_of_rates(flat, plan, self.transforms)
         groups = ByGroup(plan, inner, None if self.before is None else adapted(self.before))
         skeleton, master = Skeleton(flat, plan), master_dtype(self.master, plan)
-        built = _Optimizer(plan, skeleton, groups, adapted, self.around, master, self.compact)
-        return plan, Optimizer(built.init, built.update)
+        built = _Optimizer(whole, skeleton, groups, adapted, self.around, master, self.compact)
+        return whole, Optimizer(built.init, built.update)
 
 
 def checked(value: Any, what: str) -> Transform:
@@ -169,15 +172,16 @@ class _Optimizer:
     _has_warned: bool = False
 
     def init(self, params: Any) -> Any:
+        plan = self._plan.of_factors
         if is_placeholder(params):
-            division, trained = Division(self._plan, self._skeleton), params
+            division, trained = Division(plan, self._skeleton), params
         else:
             model = self._read(params)
             division, trained = model.division, model.trained_tree()
             if self._master is not None:
-                refuse_second_master(model.trained_leaves(), self._plan, self._master)
+                refuse_second_master(model.trained_leaves(), plan, self._master)
             elif not self._has_warned:
-                self._has_warned = warn_of_rounding(model.trained_leaves(), self._plan)
+                self._has_warned = warn_of_rounding(model.trained_leaves(), plan)
         state = self._on_trained_trees(division, division, self._compact).init(trained)
         own_copies.refuse_lookahead(state)
         return state

@@ -1,24 +1,42 @@
 """Splitting a model into what trains and what does not."""
 
 import functools
+import itertools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from unifreeze.backends.flat import Params
+from unifreeze.backends.flat import FlatModel, Params
 from unifreeze.backends.mutable import refuse_refs, sharing_state
+from unifreeze.errors import SpecError
+from unifreeze.planning.adapters import SLICE
+from unifreeze.planning.eight_bits import in_eight_bits, shared_axes
 from unifreeze.planning.guessed_layers import guessed_layers
-from unifreeze.planning.halves import Around, Halves, Remainder, Rounded  # Pickles look here too.
-from unifreeze.planning.plan import SpecLike, bind
+from unifreeze.planning.halves import (  # Pickles look here too.
+    Adapted,
+    Around,
+    Halves,
+    Remainder,
+    Rounded,
+    holes_at,
+)
+from unifreeze.planning.plan import Plan, SpecLike, bind
 from unifreeze.regions.region import Region
+from unifreeze.train.first_factors import FirstFactors
 from unifreeze.train.half_signs import mark_as_half
 from unifreeze.train.master import master_dtype, needs_copy
 from unifreeze.view.leaf import LeafType
 
 
 def partition(
-    params: Any, spec: SpecLike, *, backend: str | None = None, master: Any = None
+    params: Any,
+    spec: SpecLike,
+    *,
+    backend: str | None = None,
+    master: Any = None,
+    key: Any = None,
+    bits: int | None = None,
 ) -> tuple[Any, Any]:
     """Split a model into what trains and what does not.
 
@@ -38,34 +56,68 @@ def partition(
         backend: The framework of plain dicts, in place of a guess.
         master: A dtype for the trainable half, such as float32 for a bfloat16 model. `on_parts` and
             `combine` round it to the model's own dtypes.
+        key: The PRNG key that the factors of `lora` rules start from. They get values even where
+            the model has only shapes.
+        bits: With 8, frozen matrices and tables are stored as int8, with a scale for each output.
 
     Returns:
         `(trainable, frozen)`, two pytrees that share arrays with `params`. The arrays in
         `trainable` are exactly what trains, with each array's slices joined into one, and `None`
-        stands for the rest. For an NNX module it is an `nnx.State`.
+        stands for the rest. An adapted matrix is a dict of `lora_a` and `lora_b`. For an NNX
+        module `trainable` is an `nnx.State`.
     """
-    flat, plan = bind(params, spec, backend)
+    flat, plan = bind(params, spec, backend, takes_lora=True)
     master, guesses = master_dtype(master, plan), guessed_layers(plan)
-    trainable, frozen = [None] * len(flat.values), list(flat.values)
-    for i, (leaf, region) in enumerate(zip(flat.view.leaves, plan.trained, strict=True)):
-        if region is None:
+    trainable: list[Any] = [None] * len(flat.values)
+    frozen, first_factors = _stored(flat, plan, bits), FirstFactors(plan, key)
+    for i, (leaf, region) in enumerate(zip(flat.view.leaves, plan.direct, strict=True)):
+        if plan.trained[i] is None:
             continue
-        value = flat.values[i]
-        part, dtype = region.take(value), leaf.dtype if needs_copy(leaf.dtype, master) else None
-        trainable[i] = part if dtype is None else _cast(part, master)
-        if region.whole:
-            frozen[i] = None if dtype is None else Rounded(dtype)
+        value, dtype = flat.values[i], leaf.dtype if needs_copy(leaf.dtype, master) else None
+        if region is not None:
+            trainable[i] = (
+                region.take(value) if dtype is None else _cast(region.take(value), master)
+            )
+        if i in plan.adapters:
+            own = jax.dtypes.canonicalize_dtype(leaf.dtype if dtype is None else master)
+            beside = {} if region is None else {SLICE: trainable[i]}
+            trainable[i] = first_factors.of(i, value, own) | beside
+            frozen[i] = Adapted(frozen[i], plan.adapters[i], dtype, guesses.get(i))
+        elif region is not None and not region.whole:
+            frozen[i] = Around(frozen[i], region, dtype, guesses.get(i))
         else:
-            frozen[i] = Around(value, region, dtype, guesses.get(i))
-            mark_as_half(trainable[i])
+            frozen[i] = None if dtype is None else Rounded(dtype)
+            continue
+        for array in jax.tree.leaves(trainable[i]):
+            mark_as_half(array)
     if flat.structure.is_pytree:
         return flat.rebuild(trainable), flat.rebuild(frozen)
-    positions = (None if region is None else i for i, region in enumerate(plan.trained))
+    positions = (region and holes_at(i, frozen[i]) for i, region in enumerate(plan.trained))
     holes = tuple(jax.tree.leaves(flat.structure.fill(positions, as_pytree=True)))
     own = flat.structure.fill(iter(trainable), as_pytree=True)
     if any(x.is_ordinary and not plan.trained[i] for i, x in enumerate(flat.view.leaves)):
         mark_as_half(own)
     return own, Remainder(frozen, flat.structure, holes)
+
+
+def _stored(flat: FlatModel, plan: Plan, bits: int | None) -> list[Any]:
+    """The model's leaves, with each matrix that has frozen elements in 8 bits if that is asked."""
+    if bits is None:
+        return list(flat.values)
+    if bits != 8:
+        raise SpecError(f"frozen matrices can be stored with bits=8, and not with bits={bits!r}")
+
+    def stored(i: int, value: Any) -> Any:
+        leaf, region = flat.view.leaves[i], plan.direct[i]
+        if not leaf.is_ordinary or leaf.dtype.itemsize == 1 or (region and region.whole):
+            return value
+        if i in plan.adapters:
+            return in_eight_bits(value, shared_axes(plan.adapters[i].matrix))
+        if not plan.matrices.is_one(node := plan.view.node(i)):
+            return value
+        return in_eight_bits(value, shared_axes(plan.matrices.likeliest(node)))
+
+    return list(itertools.starmap(stored, enumerate(flat.values)))
 
 
 def _cast(array: Any, dtype: Any) -> Any:
@@ -76,7 +128,8 @@ def _cast(array: Any, dtype: Any) -> Any:
 def combine(trainable: Any, frozen: Any) -> Any:
     """The model again, from the two halves of `partition`.
 
-    Use it when training is over. In a step use `on_parts`, which does not copy a sliced array.
+    Use it when training is over. It merges adapters into their matrices, and widens what is in 8
+    bits. In a step use `on_parts`, which does neither and does not copy a sliced array.
 
     Examples:
         >>> import jax.numpy as jnp, unifreeze

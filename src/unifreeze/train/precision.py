@@ -40,11 +40,11 @@ def cast_frozen(
         The new model. A new NNX module shares its state with the old one.
     """
     dtype = floating_dtype(dtype, "cast_frozen", "bfloat16")
-    flat, plan = bind(params, spec, backend)
+    flat, plan = bind(params, spec, backend, takes_lora=True)
     refuse_refs(flat)
     values = list(flat.values)
     for i, leaf in enumerate(flat.view.leaves):
-        frozen = leaf.type is LeafType.PARAMETER and plan.trained[i] is None
+        frozen = leaf.type is LeafType.PARAMETER and plan.direct[i] is None
         if not (frozen and jnp.issubdtype(leaf.dtype, jnp.floating)) or leaf.dtype == dtype:
             continue
         if _overflows(values[i], dtype):

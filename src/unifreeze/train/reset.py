@@ -54,7 +54,7 @@ def reset_group(
     Returns:
         The state, made of the arrays of `state` and of `fresh`.
     """
-    plan = bind_whole_or_half(params, spec, backend)[1]
+    plan = bind_whole_or_half(params, spec, backend, takes_lora=True)[1].of_factors
     regions = _regions_of(group, plan)
     if _layout(state) != _layout(fresh):
         raise SpecError(

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from unifreeze.backends.flat import flatten, zero
 from unifreeze.errors import SpecError
-from unifreeze.planning.plan import Plan, fitted, is_trainable_half
+from unifreeze.planning.plan import Plan, fitted, is_trainable_half, needs_halves
 from unifreeze.planning.shards import inside_shard_map
 from unifreeze.regions.region import Region
 from unifreeze.spec.syntax import ALWAYS
@@ -87,8 +87,10 @@ class GivenTree:
     def __init__(self, tree: Any, plan: Plan, of_whole: Skeleton) -> None:
         self._flat = flat = flatten(tree)
         flat.require_jax()
-        self._made = plan
+        if any(plan.view.leaves[i].address in flat.view.index for i in plan.adapters):
+            raise needs_halves(plan)
         self.is_half = is_trainable_half(flat.view, plan)
+        self._made = plan = plan.of_factors
         if self.is_half:
             plan = fitted(plan, _of_shards(plan, flat.view)) if inside_shard_map() else plan
             self.division = Division(plan, of_whole)

@@ -1,0 +1,248 @@
+"""Which arrays are matrices, and which of their axes count layers, inputs and outputs."""
+
+import functools
+import math
+import re
+from typing import NamedTuple
+
+from unifreeze.backends.layouts import layer_by_name
+from unifreeze.backends.registry import backend_named
+from unifreeze.errors import SpecError
+from unifreeze.view.leaf import WEIGHT_NAMES, Axis, Leaf
+from unifreeze.view.node import Node
+from unifreeze.view.outline import Outline
+from unifreeze.view.stacks import Stack
+
+Axes = tuple[int, ...]
+
+_TAKES_WIDTH = re.compile(r"(?<![a-z])(?:w?(?:q|k|v|kv|qkv)|query|key|value)(?![a-z])", re.I)
+_GIVES_WIDTH = re.compile(r"(?<![a-z])(?:w?o|out|output|attn_vec)(?![a-z])", re.I)
+_EXPERTS = re.compile(r"(?<!shared_)expert|moe", re.I)
+
+
+class Matrix(NamedTuple):
+    """What the axes of a stored array count. Users pickle it with the frozen half."""
+
+    layers: Axes
+    """Each position on these has a matrix of its own: layers of a stack, and experts."""
+    inputs: Axes
+    """A convolution's window comes first here, however it is stored. A table's are its rows."""
+    outputs: Axes
+    is_table: bool = False
+
+    def sizes(self, shape: tuple[int, ...]) -> tuple[int, int]:
+        """How many inputs and how many outputs one matrix has, in an array of this shape."""
+        inputs, outputs = (math.prod(shape[i] for i in x) for x in (self.inputs, self.outputs))
+        return inputs, outputs
+
+
+class Matrices:
+    """The matrices of one model."""
+
+    def __init__(self, outline: Outline) -> None:
+        self._outline, self._view, self._kinds = outline, outline.view, outline.kinds
+        self._widths = functools.cache(self._find_widths)
+
+    def could_be_one(self, node: Node) -> bool:
+        """Whether the leaf is a real parameter with two axes or more in a layer, and no bias."""
+        leaf, shape = self._view.leaf(node), self._kinds.in_one_layer(node)
+        if not leaf.is_ordinary or leaf.dtype.kind == "c" or not leaf.size or len(shape) < 2:
+            return False
+        is_wide = node.own in WEIGHT_NAMES or sum(length > 1 for length in shape) > 1
+        return is_wide and not self._kinds.is_bias_or_scale(node)
+
+    def is_one(self, node: Node) -> bool:
+        """Whether it is known to be the weight of a linear layer, a convolution or a table."""
+        return self.could_be_one(node) and self._kinds.of(node) is not None
+
+    def of(self, node: Node, inputs: Axes | None = None) -> Matrix:
+        """The one reading of the leaf. `inputs` are axes of one layer that the spec has named."""
+        stacks = self._outline.stacks.of(node).in_doubt
+        if stacks:
+            lines = " or ".join(f"'{stack.declaration}'" for stack in stacks)
+            raise SpecError(
+                f"'lora' needs to know which axis of '{node}' {self._view.leaf(node).shape} counts "
+                f"layers, and names and shapes do not say. Add the line {lines}."
+            )
+        first, *others = self._readings(node) if inputs is None else [self._declared(node, inputs)]
+        if others:
+            own = [i for i in range(len(self._view.leaf(node).shape)) if i not in first.layers]
+            ways = (f"'inputs {[own.index(i) for i in x.inputs]}'" for x in (first, *others))
+            raise SpecError(
+                f"'lora' needs to know which axes of '{node}' are its inputs. One layer's is "
+                f"{tuple(self._view.leaf(node).shape[i] for i in own)}, and no type, bias or name "
+                f"says. Give it a rule of its own that ends in {' or '.join(ways)}."
+            )
+        return first
+
+    def likeliest(self, node: Node) -> Matrix:
+        """A reading, for uses in which a wrong one does no harm."""
+        return self._readings(node)[0]
+
+    def stacks(self, node: Node) -> list[Stack]:
+        """Those that hold the leaf. Of readings that are in doubt it has the first."""
+        stacks, in_doubt = self._outline.stacks.of(node)
+        return [*stacks, *in_doubt[:1]]
+
+    def _declared(self, node: Node, inputs: Axes) -> Matrix:
+        shape = self._view.leaf(node).shape
+        sure = {x.axis % len(shape) for x in self.stacks(node) if not _may_be_heads(x)}
+        own = [axis for axis in range(len(shape)) if axis not in sure]
+        if max(inputs) >= len(own) or len(inputs) == len(own):
+            raise SpecError(
+                f"'inputs {list(inputs)}' does not fit '{node}', which is "
+                f"{tuple(shape[i] for i in own)} in one layer. Name some of those axes, and leave "
+                "at least one for the outputs."
+            )
+        taken = tuple(own[i] for i in inputs)
+        return Matrix(tuple(sorted(sure)), taken, _without(own, taken), self._is_table(node))
+
+    def _readings(self, node: Node) -> list[Matrix]:
+        leaf = self._view.leaf(node)
+        layers = self._layer_axes(node)
+        own = _without(range(len(leaf.shape)), layers)
+        if self._is_table(node):
+            return [Matrix(layers, own[:-1], own[-1:], is_table=True)]
+        if leaf.info.axes:
+            return [_by_roles(layers, own, leaf.info.axes)]
+        if len(own) == 2:
+            inputs, outputs = own[::-1] if self._has_outputs_first(node, own) else own
+            return [Matrix(layers, (inputs,), (outputs,))]
+        if self._kinds.of(node) == "conv" and not self._has_attention_name(node):
+            return [_by_roles(layers, own, _convolution(node, leaf, len(own)))]
+        return [Matrix(layers, x, _without(own, x)) for x in self._inputs_beside_heads(node, own)]
+
+    def _is_table(self, node: Node) -> bool:
+        return any(self._kinds.of(path) == "embedding" for path in self._view.paths_of(node))
+
+    def _layer_axes(self, node: Node) -> Axes:
+        leaf, stacks = self._view.leaf(node), self.stacks(node)
+        rank = len(leaf.shape)
+        found = sorted({stack.axis % rank for stack in stacks})
+        if leaf.info.axes:
+            spare = rank - len(leaf.info.axes)
+            return tuple(sorted([*found, *_without(range(rank), found)][:spare]))
+        for stack in filter(_may_be_heads, stacks):
+            others = _without(found, [stack.axis % rank])
+            if self._has_heads(node, _without(range(rank), others)):
+                found = list(others)
+        own = _without(range(rank), found)
+        if len(own) > 2 and self._holds_experts(node, leaf.shape[own[0]], stacks):
+            found.append(own[0])
+        return tuple(sorted(found))
+
+    def _holds_experts(self, node: Node, count: int, stacks: list[Stack]) -> bool:
+        """Whether an axis that no stack accounts for, and has this length, counts experts."""
+        if self._kinds.of(node) == "conv" or any(x.counts == "experts" for x in stacks):
+            return False
+        near = node.lineage()[-3:]
+        routers = (x for holder in near[:-1] for x in map(holder.child, ("router", "gate")) if x)
+        weights = (x for router in routers for x in self._view.parameters(router))
+        shapes = map(self._kinds.in_one_layer, weights)
+        is_routed = any(len(shape) == 2 and count in shape for shape in shapes)
+        return is_routed or any(_EXPERTS.search(x.own) for x in near)
+
+    def _has_heads(self, node: Node, own: Axes) -> bool:
+        """Whether these axes fit one matrix with heads better than a stack of matrices."""
+        wide = self._at_model_width(node, own)
+        return wide == own[:1] or (len(wide) == 1 and self._has_attention_name(node))
+
+    def _has_attention_name(self, node: Node) -> bool:
+        is_named = any(x.search(_name(node)) for x in (_TAKES_WIDTH, _GIVES_WIDTH))
+        leaf = self._view.leaf(node)
+        has_few_axes = len(self._kinds.in_one_layer(node)) < 4 or self._kinds.of(node) != "conv"
+        return is_named and has_few_axes and leaf.order != "out_in" and "conv" not in _name(node)
+
+    def _inputs_beside_heads(self, node: Node, own: Axes) -> list[Axes]:
+        """For a linear layer with more than two axes, each plausible choice of its inputs."""
+        shape = self._view.leaf(node).shape
+        if bias := self._bias(node):
+            outputs = len(bias) - (len(shape) - len(own))
+            if 0 < outputs < len(own) and math.prod(bias) * math.prod(
+                shape[axis] for axis in own[:-outputs]
+            ) == math.prod(shape):
+                return [own[:-outputs]]
+        wide = self._at_model_width(node, own) or (own[0], own[-1])
+        if _TAKES_WIDTH.search(_name(node)):
+            return [(axis,) for axis in ([own[0]] if own[0] in wide else wide)]
+        if _GIVES_WIDTH.search(_name(node)):
+            return [_without(own, [axis]) for axis in ([own[-1]] if own[-1] in wide else wide)]
+        return [own[:-1] if axis == own[-1] else (axis,) for axis in wide]
+
+    def _at_model_width(self, node: Node, own: Axes) -> Axes:
+        """The axes that are as long as the activations between the layers, as far as that shows."""
+        shape = self._view.leaf(node).shape
+        size = math.prod(shape[axis] for axis in own)
+        for above in reversed(node.lineage()[:-1]):
+            # A norm inside attention is as wide as one head, so it is those outside that count.
+            widths = set() if _is_attention(above) else self._widths(above)
+            if found := tuple(axis for axis in own if shape[axis] == max(widths, default=0)):
+                return found
+        return tuple(axis for axis in own if shape[axis] ** 2 == size)
+
+    def _find_widths(self, node: Node) -> set[int]:
+        """The features of the norms and tables under `node`."""
+        leaves = (x for x in self._view.parameters(node) if not self._kinds.is_bias(x))
+        found = (x for x in leaves if self._kinds.of(x) in ("norm", "embedding"))
+        return {shape[-1] for x in found if (shape := self._kinds.in_one_layer(x))}
+
+    def _bias(self, node: Node) -> tuple[int, ...]:
+        """The stored shape of its layer's bias, or `()`."""
+        bias = node.parent.child("bias") if node.parent and node.name == "weight" else None
+        return () if bias is None or bias.leaf is None else self._view.leaf(bias).shape
+
+    def _has_outputs_first(self, node: Node, own: Axes) -> bool:
+        leaf = self._view.leaf(node)
+        rows, columns = (leaf.shape[axis] for axis in own)
+        bias = self._bias(node)
+        outputs = math.prod(bias) * rows * columns // leaf.size
+        if rows != columns and len(bias) == len(leaf.shape) - 1 and outputs in (rows, columns):
+            return outputs == rows
+        may_be_reversed = (
+            node.parent and node.parent.own in backend_named(leaf.backend).reversed_layers
+        )
+        return (leaf.order == "out_in") != bool(may_be_reversed and self._has_reversed_layers)
+
+    @functools.cached_property
+    def _has_reversed_layers(self) -> bool:
+        """Whether a bias shows some matrix to have its inputs first, against its framework."""
+        return any(
+            leaf.order == "out_in" and leaf.shape[:1] != self._bias(node) == leaf.shape[1:]
+            for node in self._view.parameters(self._view.root)
+            if len((leaf := self._view.leaf(node)).shape) == 2
+        )
+
+
+def _may_be_heads(stack: Stack) -> bool:
+    """Whether nothing speaks for it but that its matrices have an axis to spare."""
+    return stack.evidence == "weak shapes" and stack.counts is None
+
+
+def _is_attention(node: Node) -> bool:
+    return "att" in node.own.lower()
+
+
+def _name(node: Node) -> str:
+    """The name of the layer, which is the array's own if that is more than `weight`."""
+    return (node.parent.own if node.parent and node.own in WEIGHT_NAMES else node.own).lower()
+
+
+def _without(axes: "range | list[int] | Axes", gone: "list[int] | Axes") -> Axes:
+    return tuple(axis for axis in axes if axis not in gone)
+
+
+def _convolution(node: Node, leaf: Leaf, rank: int) -> tuple[Axis, ...]:
+    """What the axes of an untyped convolution count."""
+    roles: tuple[Axis, ...] = ("window", "in", "out")
+    if leaf.order == "out_in":
+        roles = ("out", "in", "window")
+    if layer_by_name(node.path[:-1]) == "conv_transpose":
+        roles = backend_named(leaf.backend).transposed_axes.get("conv_transpose", roles)
+    return tuple(role for role in roles for _ in range(1 if role in ("in", "out") else rank - 2))
+
+
+def _by_roles(layers: Axes, own: Axes, roles: tuple[Axis, ...]) -> Matrix:
+    def having(*wanted: Axis) -> Axes:
+        return tuple(axis for axis, role in zip(own, roles, strict=True) if role in wanted)
+
+    return Matrix(layers, having("window", "flipped") + having("in"), having("out"))

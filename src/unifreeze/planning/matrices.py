@@ -108,7 +108,7 @@ class Matrices:
         if len(own) == 2:
             inputs, outputs = own[::-1] if self._has_outputs_first(node, own) else own
             return [Matrix(layers, (inputs,), (outputs,))]
-        if self._kinds.of(node) == "conv" and not self._has_attention_name(node):
+        if self._is_convolution(node, own):
             return [_by_roles(layers, own, _convolution(node, leaf, len(own)))]
         return [Matrix(layers, x, _without(own, x)) for x in self._inputs_beside_heads(node, own)]
 
@@ -124,7 +124,7 @@ class Matrices:
             return tuple(sorted([*found, *_without(range(rank), found)][:spare]))
         for stack in filter(_may_be_heads, stacks):
             others = _without(found, [stack.axis % rank])
-            if self._has_heads(node, _without(range(rank), others)):
+            if self._has_heads(node, _without(range(rank), others), stack):
                 found = list(others)
         own = _without(range(rank), found)
         if len(own) > 2 and self._holds_experts(node, leaf.shape[own[0]], stacks):
@@ -142,16 +142,19 @@ class Matrices:
         is_routed = any(len(shape) == 2 and count in shape for shape in shapes)
         return is_routed or any(_EXPERTS.search(x.own) for x in near)
 
-    def _has_heads(self, node: Node, own: Axes) -> bool:
-        """Whether these axes fit one matrix with heads better than a stack of matrices."""
+    def _has_heads(self, node: Node, own: Axes, stack: Stack) -> bool:
+        """Whether these axes fit one matrix with heads better than the matrices of `stack`."""
         wide = self._at_model_width(node, own)
-        return wide == own[:1] or (len(wide) == 1 and self._has_attention_name(node))
+        is_clear = len(wide) == 1 or stack.node.arrays == 1
+        return wide == own[:1] or (is_clear and _is_in_attention(node))
 
-    def _has_attention_name(self, node: Node) -> bool:
-        is_named = any(x.search(_name(node)) for x in (_TAKES_WIDTH, _GIVES_WIDTH))
-        leaf = self._view.leaf(node)
-        has_few_axes = len(self._kinds.in_one_layer(node)) < 4 or self._kinds.of(node) != "conv"
-        return is_named and has_few_axes and leaf.order != "out_in" and "conv" not in _name(node)
+    def _is_convolution(self, node: Node, own: Axes) -> bool:
+        """A kernel with heads and no bias can have the kind of one. No window is so long."""
+        if self._kinds.of(node) != "conv":
+            return False
+        if self._view.leaf(node).order == "out_in" or not _is_named_for_attention(node):
+            return True
+        return len(own) > 3 and self._at_model_width(node, own) != own[:1]
 
     def _inputs_beside_heads(self, node: Node, own: Axes) -> list[Axes]:
         """For a linear layer with more than two axes, each plausible choice of its inputs."""
@@ -216,6 +219,20 @@ class Matrices:
 def _may_be_heads(stack: Stack) -> bool:
     """Whether nothing speaks for it but that its matrices have an axis to spare."""
     return stack.evidence == "weak shapes" and stack.counts is None
+
+
+def _is_named_for_attention(node: Node) -> bool:
+    name = _name(node)
+    return "conv" not in name and any(x.search(name) for x in (_TAKES_WIDTH, _GIVES_WIDTH))
+
+
+def _is_in_attention(node: Node) -> bool:
+    """A layer called `out` or `value` may as well be the last of a network. Its siblings tell."""
+    if not _is_named_for_attention(node):
+        return False
+    module = node.lineage()[-3 if node.own in WEIGHT_NAMES else -2 :][0]
+    siblings = {_name(x) for x in module.leaves() if _is_named_for_attention(x)}
+    return len(siblings) > 1 or _is_attention(module) or bool(re.search("proj|einsum", _name(node)))
 
 
 def _is_attention(node: Node) -> bool:

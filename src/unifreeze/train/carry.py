@@ -119,8 +119,20 @@ def _plans(
     if isinstance(old, Plan) and isinstance(new, Plan):
         view = flatten(params, backend).view
         if is_trainable_half(view, old) or is_trainable_half(view, new):
-            return [old, fitted(new, old.view)]
-    return [bind(params, "" if spec is None else spec, backend)[1] for spec in (old, new)]
+            return _of_factors(old, fitted(new, old.view))
+    specs = ("" if spec is None else spec for spec in (old, new))
+    return _of_factors(*(bind(params, spec, backend, takes_lora=True)[1] for spec in specs))
+
+
+def _of_factors(old: Plan, new: Plan) -> list[Plan]:
+    for i in old.adapters.keys() | new.adapters.keys():
+        if old.adapters.get(i) != new.adapters.get(i):
+            raise SpecError(
+                f"the two specs give '{old.view.path(i)}' different adapters, and carry_state "
+                "follows only those that stay as they are. Let adapters join with 'from' in one "
+                "spec, or merge them with combine and start with a fresh state."
+            )
+    return [old.of_factors, new.of_factors]
 
 
 class _Carrier:

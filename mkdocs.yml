@@ -28,6 +28,7 @@ nav:
   - Coming from elsewhere: coming-from.md
   - Training:
       - halves.md
+      - lora.md
       - optimizers.md
       - stages.md
       - changing-the-spec.md

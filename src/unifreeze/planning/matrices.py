@@ -48,7 +48,8 @@ class Matrices:
         leaf, shape = self._view.leaf(node), self._kinds.in_one_layer(node)
         if not leaf.is_ordinary or leaf.dtype.kind == "c" or not leaf.size or len(shape) < 2:
             return False
-        is_wide = node.own in WEIGHT_NAMES or sum(length > 1 for length in shape) > 1
+        is_weight = node.own in WEIGHT_NAMES and self._kinds.of(node) is not None
+        is_wide = is_weight or sum(length > 1 for length in shape) > 1
         return is_wide and not self._kinds.is_bias_or_scale(node)
 
     def is_one(self, node: Node) -> bool:

@@ -329,6 +329,20 @@ def test_stages_and_slices_whatever_the_types_say(second_axis, in_context, of_pa
     assert_sharded(moved, jax.tree.map(lambda x: x.sharding, params))
 
 
+@pytest.mark.parametrize("placed", [P("data"), P()], ids=["sharded", "replicated"])
+@pytest.mark.parametrize("spec", ["train w[-3:]", "train w[:, [0, 2]]", "train w[0], w[:, 0]"])
+def test_gradients_of_slices_on_explicit_axes_while_no_mesh_is_set(placed, spec):
+    def cubes(params):
+        return (params["w"] ** 3).sum()
+
+    values = draw({"w": (16, 4)})
+    params = jax.device_put(values, on(make_mesh("explicit"), placed))
+    expected = unifreeze.grad(cubes, spec)(values)
+    assert_close(jit(unifreeze.grad(cubes, spec))(params), expected)
+    of_half = jit(jax.grad(unifreeze.on_parts(cubes)))(*unifreeze.partition(params, spec))
+    assert_close(of_half, unifreeze.partition(expected, spec)[0])
+
+
 def test_state_shardings_for_70_billion_parameters_on_256_devices():
     mesh = AbstractMesh((32, 8), ("data", "model"))
     column, row = P(None, "data", "model"), P(None, "model", "data")

@@ -1,6 +1,7 @@
 """Value and gradient of a function of a list of arrays, for the trained regions alone."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import jax
@@ -62,7 +63,8 @@ def differentiate(
         result = _by_linearising(of_arrays, wholes, trained, check) if check else None
     elif sliced:
         try:
-            result, dense = _rewritten(of_arrays, wholes, value_and_grad, check)
+            with _on_their_mesh([wholes[i] for i in sliced]):
+                result, dense = _rewritten(of_arrays, wholes, value_and_grad, check)
             dense |= {i: EVERYWHERE for i in sliced if trained[i].enclosing_box.whole}
         except (_UntraceableError, *jaxprs.NEEDS_VALUES) as error:
             # `jax.grad` accepts more than a jaxpr can hold. A real mistake is raised again below.
@@ -81,6 +83,14 @@ CLOSURE = "a custom derivative that closes over an array"
 
 class _UntraceableError(Exception):
     pass
+
+
+def _on_their_mesh(arrays: Sequence[Any]) -> AbstractContextManager[Any]:
+    """While no mesh is set, JAX's zero tangents lose the explicit shardings of their arrays."""
+    meshes = [mesh for x in arrays if (mesh := jax.typeof(x).sharding.mesh).explicit_axes]
+    if meshes and jax.sharding.get_abstract_mesh().empty:
+        return jax.sharding.use_abstract_mesh(meshes[0])
+    return nullcontext()
 
 
 def _by_linearising(

@@ -151,12 +151,16 @@ class Region:
         sharding = jax.typeof(array).sharding
         sharded = {axis for axis, names in enumerate(sharding.spec) if names is not None}
         is_awkward = sharded and (sharded & set(self.cut_axes) or not self.contiguous)
-        return sharding if is_awkward else None
+        # While no mesh is set, the zeros in the derivative of a write would be on none.
+        is_unset = sharding.mesh.explicit_axes and jax.sharding.get_abstract_mesh().empty
+        return sharding if is_awkward or is_unset else None
 
     def _shared_sharding(self, array: Any, joined: Any) -> NamedSharding | None:
         """The sharding for a result, if the types of `array` and `joined` hold different ones."""
         ours, theirs = jax.typeof(array).sharding, jax.typeof(joined).sharding
-        if ours.spec == theirs.spec or not any((*ours.spec, *theirs.spec)):
+        differ = ours.spec != theirs.spec and any((*ours.spec, *theirs.spec))
+        # Zeros that were made while no mesh was set are on none.
+        if not (differ or (ours.mesh.empty and theirs.mesh.explicit_axes)):
             return None
         if any(ours.spec):
             return ours

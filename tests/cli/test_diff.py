@@ -1,9 +1,11 @@
 import sys
 import weakref
+from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import serialization
 from safetensors.numpy import save_file
 
 import unifreeze
@@ -199,3 +201,12 @@ def test_what_trains_and_did_not_move_is_told_and_is_no_failure(run):
         }
     ]
     assert run("diff", A, B, "--json").json["unmoved"] == []
+
+
+def test_layers_in_a_list_of_a_msgpack_file_are_compared(run):
+    for name, value in (("before", 1), ("after", 2)):
+        layers = [{"kernel": np.full((2, 2), x, np.float32)} for x in (0, value)]
+        tree = {"layers": layers, "head": layers[0]}
+        Path(name).write_bytes(serialization.msgpack_serialize(tree))
+    ran = run("diff", "before", "after", "--spec", "train head", "--json")
+    assert (ran.code, [x["path"] for x in ran.json["changes"]]) == (1, ["layers.1.weight"])

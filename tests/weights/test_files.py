@@ -385,11 +385,13 @@ def test_msgpack_gives_what_its_own_loader_does(tmp_path):
     arrays = [counting(n, dtype="u1") for n in (*range(8), 300, 70_000)]
     arrays += [counting(2, 2, dtype=name) for name in ("bfloat16", "float8_e4m3fn", "int4")]
     kept = dict(enumerate(numbers)) | {"k" * 40 * (i + 1): x for i, x in enumerate(arrays)}
-    others = {"text": "x" * 300, "bytes": b"abc", "none": None, "list": [1, arrays[3]], "empty": {}}
-    data = serialization.msgpack_serialize({"kept": kept} | others, in_place=True)
+    others = {"text": "x" * 300, "bytes": b"abc", "none": None, "sizes": [1, 2], "empty": {}}
+    tree = {"kept": kept, "list": [1, arrays[3]]} | others
+    data = serialization.msgpack_serialize(tree, in_place=True)
     (tmp_path / "model").write_bytes(data)
     found, own = read_checkpoint(tmp_path / "model"), serialization.msgpack_restore(data)
-    assert list(found) == ["kept"]
+    assert list(found) == ["kept", "list"]
+    assert_same(found["list"]["1"].read(), own["list"][1])
     for key, expected in own["kept"].items():
         assert_same(found["kept"][str(key)].read(), expected)
 

@@ -55,7 +55,7 @@ def is_msgpack_map(byte: int) -> bool:
 
 
 def list_msgpack(file: Path) -> Listing:
-    """The arrays and numbers in its nested dicts."""
+    """The arrays and numbers in its nested dicts, and in those of its lists that hold arrays."""
     listing: Listing = {}
     with reading(file, "it as Flax msgpack"):
         parser = _Parser(ListedFile(file))
@@ -160,9 +160,13 @@ def _shape(lengths: list[Any]) -> tuple[int, ...]:
     return tuple(lengths)
 
 
-def _leaves(tree: dict[str, Any], keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
-    for key, value in tree.items():
-        if isinstance(value, dict):
-            yield from _leaves(value, (*keys, key))
-        else:
-            yield (*keys, key), value
+def _leaves(value: Any, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """`to_bytes` makes dicts of lists, but `msgpack_serialize` keeps them."""
+    if not isinstance(value, (dict, list)):
+        yield keys, value
+        return
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    found = [leaf for key, item in items for leaf in _leaves(item, (*keys, str(key)))]
+    # A list of plain numbers is a setting, such as a shape.
+    if isinstance(value, dict) or any(isinstance(leaf, RawArray) for _, leaf in found):
+        yield from found

@@ -100,3 +100,20 @@ def test_a_layout_says_where_the_outputs_of_a_square_layer_are(run):
     assert "which axis" in run(*argv).err
     assert run(*argv, "--layout", "{k,v}=same").code == 0
     assert_moved("out.safetensors", fused, "c_attn.weight")
+
+
+@pytest.mark.parametrize("name", ["head.weight", "added.weight"])
+def test_a_delta_in_the_folder_of_its_base_is_no_shard_of_it(run, weights, name):
+    Path("hub").mkdir()
+    save_file(weights, "hub/model.safetensors")
+    tuned = weights | {name: np.zeros((2, 3), "f")}
+    unifreeze.save("hub/tuned.safetensors", tuned, f"train {name}")
+    assert run("diff", "hub", A, "--json").json["changes"] == []
+
+
+def test_two_deltas_in_a_folder_are_no_checkpoint(run, weights):
+    for name in ("embed", "head"):
+        unifreeze.save(f"runs/{name}.safetensors", weights, f"train {name}.weight[:1]")
+    ran = run("show", "runs")
+    assert ran.code == 4
+    assert "name one checkpoint in it: embed.safetensors, head.safetensors" in ran.err

@@ -106,7 +106,7 @@ def _list_folder(folder: Path) -> Listing:
             return formats.list_safetensors(single)
         return formats.list_index(indexes[0])
     if files := sorted(folder.glob("*.safetensors")):
-        return formats.list_safetensors(*_without_an_index(files))
+        return formats.list_safetensors(*_without_an_index(_without_fine_tunings(files)))
     # Orbax's manager makes a folder for each step, and in it one for each item.
     items = sorted(found.parent for found in folder.glob("*/_METADATA"))
     if len(items) == 1:
@@ -116,10 +116,22 @@ def _list_folder(folder: Path) -> Listing:
         found for end in ("npz", "msgpack") for found in folder.glob(f"*.{end}")
     )
     if items:
-        raise CheckpointError(
-            f"{folder}: name one checkpoint in it: {', '.join(x.name for x in items)}"
-        )
+        raise _name_one(items)
     raise CheckpointError(f"{folder} holds no checkpoint in a known format. They are: {_FORMATS}.")
+
+
+def _name_one(items: list[Path]) -> CheckpointError:
+    names = ", ".join(item.name for item in items)
+    return CheckpointError(f"{items[0].parent}: name one checkpoint in it: {names}")
+
+
+def _without_fine_tunings(files: list[Path]) -> list[Path]:
+    """What `save` wrote is never a shard, of the base beside it or of anything else."""
+    if len(files) == 1:
+        return files
+    if others := [file for file in files if saved_spec(file) is None]:
+        return others
+    raise _name_one(files)
 
 
 def _without_an_index(files: list[Path]) -> list[Path]:

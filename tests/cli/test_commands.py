@@ -190,3 +190,12 @@ def test_a_closed_pipe_is_quiet():
     done = subprocess.run(argv, stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert (done.returncode, done.stderr) == (141, b"")
+
+
+def test_a_file_of_save_does_not_pass_for_the_model(run, weights):
+    unifreeze.save("delta", weights, "train layers[:2]")
+    for argv in (["check", "delta", "train layers[-1]"], ["port", "train **", "delta", "delta"]):
+        ran = run(*argv, "--strict")
+        assert ran.code == 6
+        assert "delta was written by save" in ran.err
+    assert run("show", "delta", "--strict").code == 0

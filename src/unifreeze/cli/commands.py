@@ -33,7 +33,7 @@ def show(args: Namespace) -> Result:
 def check(args: Namespace) -> Result:
     """fail unless a spec fits a checkpoint"""
     rules = inputs.spec(args.spec)
-    totals = _totals(plan(inputs.checkpoint(args.checkpoint), rules, backend=args.backend))
+    totals = _totals(plan(inputs.whole_model(args.checkpoint), rules, backend=args.backend))
     trainable, total = totals["trainable"], totals["trainable"] + totals["frozen"]
     if not trainable:
         warn("the spec trains nothing.")
@@ -45,7 +45,7 @@ def port_spec(args: Namespace) -> Result:
     """print the spec that trains the same parameters in another model"""
     rename = inputs.renames(args.rename)
     rules = inputs.spec(args.spec)
-    source, target = inputs.checkpoint(args.source), inputs.checkpoint(args.target)
+    source, target = inputs.whole_model(args.source), inputs.whole_model(args.target)
     backends = {"backend": args.backend, "source_backend": args.source_backend}
     ported = port(rules, source, target, rename=rename, layouts=dict(args.layout), **backends)
     return _made(plan(target, ported, backend=args.backend))
@@ -54,7 +54,7 @@ def port_spec(args: Namespace) -> Result:
 def import_config(args: Namespace) -> Result:
     """print another tool's freeze setting as a spec"""
     setting = read_setting(args.dialect, args.config)
-    tree = inputs.checkpoint(args.checkpoint)
+    tree = inputs.whole_model(args.checkpoint)
     rules = translate(args.dialect, setting, flatten(tree, args.backend).view)
     return _made(plan(tree, rules, backend=args.backend))
 

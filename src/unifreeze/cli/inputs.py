@@ -8,12 +8,23 @@ from typing import Any
 from unifreeze.cli.outcome import Exit, Failure
 from unifreeze.errors import SpecError, warn
 from unifreeze.spec.rules import Rules, load, parse
-from unifreeze.weights.files import read_checkpoint
+from unifreeze.weights.files import read_checkpoint, saved_spec
 
 
 def checkpoint(path: str) -> dict[str, Any]:
     require_file(path)
     return read_checkpoint(path)
+
+
+def whole_model(path: str) -> dict[str, Any]:
+    """A checkpoint that is to stand for a model."""
+    tree = checkpoint(path)
+    if saved_spec(path) is not None:
+        warn(
+            f"{path} was written by save and holds only what trained, so positions and counts in "
+            "it are not the model's. Pass its base."
+        )
+    return tree
 
 
 def require_file(path: str) -> None:

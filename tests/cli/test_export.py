@@ -117,3 +117,9 @@ def test_two_deltas_in_a_folder_are_no_checkpoint(run, weights):
     ran = run("show", "runs")
     assert ran.code == 4
     assert "name one checkpoint in it: embed.safetensors, head.safetensors" in ran.err
+
+
+def test_the_lists_of_an_error_are_joined_by_single_spaces(run):
+    ran = run("export", A, "head", "out")
+    assert (ran.code, ran.err.count("\n")) == (3, 1)
+    assert "has these: blocks" in ran.err

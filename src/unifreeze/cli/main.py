@@ -15,7 +15,7 @@ from unifreeze.errors import SpecError, SpecWarning
 from unifreeze.text import printable
 
 _QUOTED = re.compile(r"\n(    .*\n +\^+)$\n*", re.MULTILINE)
-_LIST_BREAK = re.compile(r"\n  ")
+_LINE_BREAK = re.compile(r"\n\s*")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -51,7 +51,7 @@ def _run(argv: list[str]) -> int:
             result = Result([], {}, exit_code(failure))
     notes = list(dict.fromkeys(str(w.message) for w in caught if w.category is SpecWarning))
     code = result.code or (Exit.WARNED if strict and notes else Exit.OK)
-    _write(sys.stderr, (f"unifreeze: warning: {_LIST_BREAK.sub(' ', note)}" for note in notes))
+    _write(sys.stderr, (f"unifreeze: warning: {_LINE_BREAK.sub(' ', note)}" for note in notes))
     if error is not None:
         _write(sys.stderr, _error_lines(f"unifreeze: error: {error}"))
     if as_json:
@@ -70,7 +70,7 @@ def _error_lines(message: str) -> list[str]:
             lines += part.split("\n")
         elif part:
             # After a quotation come its advice, a blank line and the next complaint.
-            lines += [text.replace("\n", " ") for text in part.split("\n\n", min(i, 1))]
+            lines += [_LINE_BREAK.sub(" ", text) for text in part.split("\n\n", min(i, 1))]
     return lines
 
 

@@ -59,6 +59,9 @@ def rates(params, spec):
         ("train @blocks[::2] lr 3 decay 0.5", [3 / 16, 0, 3 / 4, 0, 3]),
         ("train @blocks[:] decay 0.5; train @blocks[3] lr 7", [1 / 16, 1 / 8, 1 / 4, 7, 1]),
         ("train @blocks[:] decay 0.5; freeze @blocks[1]", [1 / 16, 0, 1 / 4, 1 / 2, 1]),
+        ("train @blocks[1], blocks[3] decay 0.5", [0, 1 / 4, 0, 1, 0]),
+        ("@blocks = blocks; train @blocks[1], blocks[3] decay 0.5", [0, 1 / 4, 0, 1, 0]),
+        ("@blocks = blocks[::2]; train @blocks[:] decay 0.5", [1 / 4, 0, 1 / 2, 0, 1]),
     ],
 )
 def test_distance_counts_from_the_last_block_selected(spec, expected):

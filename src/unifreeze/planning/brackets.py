@@ -9,13 +9,14 @@ from unifreeze.planning.indexing import OutOfRange, axis_runs, pick
 from unifreeze.planning.inferences import Inferences
 from unifreeze.spec.syntax import Bound, Index, Positions, Slice, Step
 from unifreeze.text import abridged
-from unifreeze.view.blocks import Block, stack_blocks
+from unifreeze.view.blocks import Block, Run, stack_blocks
 from unifreeze.view.node import Node, holding_parameters
 from unifreeze.view.outline import Outline
 from unifreeze.view.paths import spelt
 from unifreeze.view.stack_names import counted_by_name, names_several_layers
 from unifreeze.view.stack_shapes import bare_experts
 from unifreeze.view.stacks import Stack, Stacking, nearest
+from unifreeze.view.view import shared_chain
 
 
 class Members:
@@ -99,8 +100,8 @@ class Brackets:
         """What the cursor's list, family or stack holds."""
         if self.is_listed(cursor):
             return self._family(cursor.node, cursor.stem or "")
-        stack = self.stack(cursor, step)
-        return stack and Members(str(cursor.node), cursor.node, stack_blocks(cursor.node, stack))
+        node, stack = cursor.node, self.stack(cursor, step)
+        return stack and Members(str(node), _stack_identity(node, stack), stack_blocks(node, stack))
 
     def is_listed(self, cursor: Cursor) -> bool:
         """Whether the cursor is on a list or a family."""
@@ -201,6 +202,22 @@ class Brackets:
             raise Refusal(index, _out_of_range(index, error, cursor.node), described) from None
         void = cursor.void or not all(runs for _, runs in cuts)
         return cursor._replace(cuts=(*cursor.cuts, *cuts), void=void)
+
+
+def run_identity(run: Run) -> Hashable:
+    """That of the family or the stack which it is, if any, so that `decay` counts them as one."""
+    if run.stacks and run.blocks == stack_blocks(run.parent, run.stacks[0]):
+        return _stack_identity(run.parent, run.stacks[0])
+    members = holding_parameters(run.parent.families.get(run.stem, {})).values()
+    is_family = len(members) == len(run.blocks) and all(
+        nodes[0] in block.nodes for nodes, block in zip(members, run.blocks, strict=True)
+    )
+    return (run.parent, run.stem) if is_family else run.parent
+
+
+def _stack_identity(node: Node, stack: Stack) -> Hashable:
+    """The same for each of the wrappers around a stack."""
+    return shared_chain(node)[-1], stack.axis
 
 
 def _out_of_range(index: Index, error: OutOfRange, name: object) -> str:

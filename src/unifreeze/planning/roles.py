@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 
 from unifreeze.planning import stack_errors
-from unifreeze.planning.brackets import Members
+from unifreeze.planning.brackets import Members, run_identity
 from unifreeze.planning.cursor import Cursor, Refusal
 from unifreeze.planning.part_roles import PARTS
 from unifreeze.planning.spelling import definition
@@ -49,7 +49,7 @@ def readings(outline: Outline, cursor: Cursor, role: Role) -> list[Run]:
 def blocks(outline: Outline, cursor: Cursor, role: Role) -> tuple[Run, Members]:
     """The main run at the cursor, and what brackets count in it."""
     runs = readings(outline, cursor, role)
-    members = [Members(f"@blocks ({run})", run.parent, run.blocks) for run in runs]
+    members = [Members(f"@blocks ({run})", run_identity(run), run.blocks) for run in runs]
     if len(runs) == 1:
         return runs[0], members[0]
     return runs[0], _Readings(members, functools.partial(uncertain_count, runs, role))

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from unifreeze.planning import roles
 from unifreeze.planning.brackets import Brackets, DefinedMembers, Members, refuse_slicing_twice
 from unifreeze.planning.cursor import (
+    BlockPosition,
     Cursor,
     NoMatch,
     Refusal,
@@ -300,7 +301,11 @@ class Matcher:
                 blocks.setdefault(key, []).append(found)
         if not blocks:
             raise NoMatch(role, [scope.node])
-        return DefinedMembers(str(role), role.name, list(blocks.values()))
+        # If it only names one run, `decay` counts it as that run.
+        matches = list(blocks.values())
+        run = place.run if (place := matches[0][0].place) else None
+        is_that_run = list(blocks) == [(BlockPosition(run, i),) for i in range(len(blocks))]
+        return DefinedMembers(str(role), run if is_that_run else role.name, matches)
 
     def _opened(self, cursor: Cursor, role: Role) -> list[Cursor]:
         """The members of the list or stack that a definition names, or else that match itself."""

@@ -13,6 +13,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
+from jax.sharding import PartitionSpec, reshard
 
 from unifreeze.autodiff import frozen, jaxprs
 from unifreeze.autodiff.replay import PrimitiveRule, Replay
@@ -40,6 +41,12 @@ def _shape(eqn: JaxprEqn) -> tuple[int, ...]:
 def _base_alone(replay: Replay, eqn: JaxprEqn, args: list[Value], _: Any) -> Results:
     [value, *others] = args
     return None if others else _moved(replay, eqn, value, lambda part: part, value.cuts)
+
+
+def _reshard(replay: Replay, eqn: JaxprEqn, args: list[Value], _: Any) -> Results:
+    """The parts stay whole on each device, but follow the base to a mesh of other axis types."""
+    whole = eqn.params["dst_sharding"].update(spec=PartitionSpec())
+    return _moved(replay, eqn, args[0], lambda part: reshard(part, whole), args[0].cuts)
 
 
 def _stop_gradient(replay: Replay, eqn: JaxprEqn, args: list[Value], _: Any) -> Results:
@@ -181,7 +188,7 @@ MOVES: dict[str, PrimitiveRule] = {
     "convert_element_type": _convert,
     "stop_gradient": _stop_gradient,
     "sharding_constraint": _base_alone,
-    "reshard": _base_alone,
+    "reshard": _reshard,
     "device_put": _base_alone,
     "copy": _base_alone,
     "name": _base_alone,

@@ -21,7 +21,7 @@ MAY_IMPORT = {
     "view": BASE | {"regions"},
     "backends": BASE | {"view"},
     "planning": PLANNING,
-    "train": PLANNING,
+    "train": PLANNING | {"weights"},
     "autodiff": PLANNING,
     "weights": PLANNING,
     "spec_writer": PLANNING,

@@ -5,7 +5,7 @@ Users pickle the class with the frozen half, so a new field needs a default.
 
 import functools
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,16 @@ from unifreeze.planning.matrices import Axes, Matrix
 _LARGEST = 127
 
 
+class Hashing(NamedTuple):
+    """How a saved file takes the digests of an array."""
+
+    stack: int | None
+    """Each position on this axis has a digest of its own."""
+    order: Axes
+    """The order in which the axes of one layer are read."""
+    flipped: Axes
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class EightBits:
@@ -25,7 +35,10 @@ class EightBits:
 
     values: Any
     scale: Any
+    digests: Any
+    """Those of the array before it was rounded, each as two uint32. Zeros stand for none."""
     dtype: Any = field(metadata={"static": True})
+    hashing: Hashing = field(metadata={"static": True})
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -48,22 +61,30 @@ def shared_axes(matrix: Matrix) -> Axes:
     return matrix.outputs if matrix.is_table else matrix.inputs
 
 
-def in_eight_bits(array: Any, shared: Axes) -> EightBits:
-    """`array` with one scale along the `shared` axes, sharded as it is. A shape gives shapes."""
+def in_eight_bits(array: Any, shared: Axes, hashing: Hashing) -> EightBits:
+    """`array` with one scale along the `shared` axes, sharded as it is. A shape gives shapes.
+
+    It has room for its digests, which are left to the caller.
+    """
     dtype = jax.dtypes.canonicalize_dtype(array.dtype)
     sharding = None if isinstance(array, Tracer) else getattr(array, "sharding", None)
-    of_scale = sharding
+    of_scale = of_digests = sharding
     if isinstance(sharding, NamedSharding):
         spec = (None if axis in shared else x for axis, x in enumerate(sharding.spec))
         of_scale = sharding.update(spec=PartitionSpec(*spec))
+        of_digests = sharding.update(spec=PartitionSpec())
+    room = np.zeros((1 if hashing.stack is None else array.shape[hashing.stack], 2), np.uint32)
     if isinstance(array, jax.ShapeDtypeStruct):
         shape = tuple(1 if axis in shared else n for axis, n in enumerate(array.shape))
         scale = jax.ShapeDtypeStruct(shape, np.float32, sharding=of_scale)
-        return EightBits(array.update(dtype=np.int8, weak_type=False), scale, dtype)
-    values, scale = _rounded(array, shared)
+        digests = jax.ShapeDtypeStruct(room.shape, room.dtype, sharding=of_digests)
+        values = array.update(dtype=np.int8, weak_type=False)
+        return EightBits(values, scale, digests, dtype, hashing)
+    values, scale = rounded(array, shared)
     if isinstance(sharding, NamedSharding):
         values, scale = jax.device_put((values, scale), (sharding, of_scale))
-    return EightBits(values, scale, dtype)
+    digests = jax.device_put(room, of_digests if sharding and array.committed else None)
+    return EightBits(values, scale, digests, dtype, hashing)
 
 
 def widen(values: Any, scale: Any, *dtypes: Any) -> Any:
@@ -77,7 +98,8 @@ _widened = jax.jit(widen, static_argnums=2)
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _rounded(array: Any, shared: Axes) -> tuple[Any, Any]:
+def rounded(array: Any, shared: Axes) -> tuple[Any, Any]:
+    """The int8 values of `array`, and their scale."""
     wide = array.astype(jnp.float32)
     scale = jnp.max(jnp.abs(wide), shared, keepdims=True) / _LARGEST
     steps = jnp.round(wide / jnp.where(scale > 0, scale, 1))

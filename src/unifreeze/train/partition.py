@@ -11,7 +11,7 @@ from unifreeze.backends.flat import FlatModel, Params
 from unifreeze.backends.mutable import refuse_refs, sharing_state
 from unifreeze.errors import SpecError
 from unifreeze.planning.adapters import SLICE
-from unifreeze.planning.eight_bits import in_eight_bits, shared_axes
+from unifreeze.planning.eight_bits import shared_axes
 from unifreeze.planning.guessed_layers import guessed_layers
 from unifreeze.planning.halves import (  # Pickles look here too.
     Adapted,
@@ -27,6 +27,7 @@ from unifreeze.train.first_factors import FirstFactors
 from unifreeze.train.half_signs import mark_as_half
 from unifreeze.train.master import master_dtype, needs_copy
 from unifreeze.view.leaf import LeafType
+from unifreeze.weights.eight_bits import Rounder
 
 
 def partition(
@@ -106,16 +107,17 @@ def _stored(flat: FlatModel, plan: Plan, bits: int | None) -> list[Any]:
         return list(flat.values)
     if bits != 8:
         raise SpecError(f"frozen matrices can be stored with bits=8, and not with bits={bits!r}")
+    rounder = Rounder(plan)
 
     def stored(i: int, value: Any) -> Any:
         leaf, region = flat.view.leaves[i], plan.direct[i]
         if not leaf.is_ordinary or leaf.dtype.itemsize == 1 or (region and region.whole):
             return value
         if i in plan.adapters:
-            return in_eight_bits(value, shared_axes(plan.adapters[i].matrix))
+            return rounder.stored(i, value, shared_axes(plan.adapters[i].matrix))
         if not plan.matrices.is_one(node := plan.view.node(i)):
             return value
-        return in_eight_bits(value, shared_axes(plan.matrices.likeliest(node)))
+        return rounder.stored(i, value, shared_axes(plan.matrices.likeliest(node)))
 
     return list(itertools.starmap(stored, enumerate(flat.values)))
 

@@ -21,6 +21,9 @@ from unifreeze.backends.layouts import (
 from unifreeze.backends.protocol import Backend
 from unifreeze.backends.registry import BUILT_IN, backend_of_family, family_of, statistic_finder
 from unifreeze.errors import CheckpointError
+from unifreeze.planning.eight_bits import Hashing
+from unifreeze.planning.plan import Plan
+from unifreeze.regions.grid import as_mask
 from unifreeze.regions.region import Region
 from unifreeze.view.leaf import Axis
 from unifreeze.view.paths import dotted
@@ -30,8 +33,15 @@ from unifreeze.weights.formats import open_safetensors
 from unifreeze.weights.model import ModelArray
 from unifreeze.weights.readings import ROLES, USUAL_AXES, with_windows
 from unifreeze.weights.values.devices import lazily
-from unifreeze.weights.values.sliced import mask_of
-from unifreeze.weights.values.tiles import LazyArray, Surplus, Tile, chunks, narrowed, whole
+from unifreeze.weights.values.tiles import (
+    LazyArray,
+    Surplus,
+    Tile,
+    chunks,
+    each_layer,
+    shape_of,
+    whole,
+)
 
 VERSION = 1
 _MODEL_KEY = "unifreeze.model"
@@ -58,35 +68,48 @@ def digests(
     part: ModelArray, form: WeightLayout, saved: Region | None, array: LazyArray
 ) -> tuple[str | None, ...]:
     """Equal for the same frozen values in any layout, and after a cast to bfloat16."""
-    gone = mask_of(saved, part.shape)
+    return hashed(hashing_of(part, form), array, saved and as_mask(saved))
+
+
+def hashing_of(part: ModelArray, form: WeightLayout) -> Hashing:
+    rank = max(1, len(part.shape) - (part.stack is not None))
+    if form.category in ("matrix", "table") and rank > 1:
+        return Hashing(part.stack, *_hashed_order(_recorded_axes(form, rank)))
+    return Hashing(part.stack, tuple(range(rank)), ())
+
+
+def hashed(hashing: Hashing, array: LazyArray, gone: np.ndarray | None) -> tuple[str | None, ...]:
+    """A digest for each layer, in which the elements that are `gone` count as zero."""
+
+    def in_order(layer: np.ndarray) -> np.ndarray:
+        layer = layer if hashing.stack is None else layer.squeeze(hashing.stack)
+        return np.flip(np.atleast_1d(layer), hashing.flipped).transpose(hashing.order)
 
     def digest(tile: Tile) -> str | None:
-        if (trained := gone.read(tile)).all():
+        trained = None if gone is None else in_order(gone[(*tile, ...)])
+        if 0 in shape_of(tile) or (trained is not None and trained.all()):
             return None
-        layer = array.read(tile)
-        if part.stack is not None:
-            layer, trained = layer.squeeze(part.stack), trained.squeeze(part.stack)
-        layer, trained = np.atleast_1d(layer, trained)
-        if form.category in ("matrix", "table") and layer.ndim > 1:
-            order, flipped = _hashed_order(_recorded_axes(form, layer.ndim))
-            layer, trained = (np.flip(x, flipped).transpose(order) for x in (layer, trained))
-        found = hashlib.sha256()
+        layer, found = in_order(array.read(tile)), hashlib.sha256()
         axis = next((axis for axis, length in enumerate(layer.shape) if length > 1), 0)
         for chunk in chunks(whole(layer.shape), axis, layer.itemsize):
             bits = _bits(layer[chunk])
-            if saved:
+            if trained is not None:
                 bits[trained[chunk]] = 0
             found.update(np.ascontiguousarray(bits).data)
         return found.hexdigest()[:16]
 
-    return tuple(map(digest, digested_tiles(part)))
+    return tuple(map(digest, each_layer(whole(array.shape), hashing.stack)))
 
 
 def digested_tiles(part: ModelArray) -> list[Tile]:
     """What each of an array's digests is of: the whole of it, or one layer of a stack."""
-    if (axis := part.stack) is None:
-        return [whole(part.shape)]
-    return [narrowed(whole(part.shape), axis, k, k + 1) for k in range(part.shape[axis])]
+    return each_layer(whole(part.shape), part.stack)
+
+
+def as_declared(part: ModelArray, plan: Plan, leaf: int) -> ModelArray:
+    """`part`, which is this leaf of the plan. Its spec may declare a stack that no shape shows."""
+    stack = plan.outline.stacks.at(plan.view.node(leaf))
+    return part._replace(stack=stack.axis) if stack and part.can_train else part
 
 
 def _bits(array: np.ndarray) -> np.ndarray:

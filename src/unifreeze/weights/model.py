@@ -130,7 +130,7 @@ class Model:
         if not self.leaves:
             raise SpecError(f"the {what} holds no arrays: {repr(tree)[:80]}")
         layouts = weight_layouts(self.outline)
-        self.parts = [_part(self.outline, i, layouts[i]) for i in self.leaves]
+        self.parts = [part_at(self.outline, i, layouts[i]) for i in self.leaves]
         self.values = [flat.values[i] for i in self.leaves]
         self.arrays = Arrays(self.parts, functools.cache(_reader(self.parts, self.values, what)))
 
@@ -188,7 +188,8 @@ def stacks_of(outline: Outline, address: Path, shape: tuple[int, ...]) -> tuple[
     return tuple(found)
 
 
-def _part(outline: Outline, i: int, layout: WeightLayout) -> ModelArray:
+def part_at(outline: Outline, i: int, layout: WeightLayout) -> ModelArray:
+    """Leaf `i` of the outline's view."""
     view = outline.view
     leaf = view.leaves[i]
     own = leaf.home or leaf.address

@@ -4,7 +4,7 @@ import itertools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,15 +12,13 @@ import numpy as np
 from unifreeze.backends.flat import Params
 from unifreeze.backends.protocol import ForeignArray
 from unifreeze.errors import MismatchError, SpecError, warn
-from unifreeze.planning.halves import Halves, are_halves
 from unifreeze.weights.deltas import Delta
-from unifreeze.weights.halves import joined_lazily, split_like
+from unifreeze.weights.halves import ModelOrHalves
 from unifreeze.weights.model import Model
 from unifreeze.weights.options import Declared
 from unifreeze.weights.rename import Renames
 from unifreeze.weights.report import listed
 from unifreeze.weights.select import Selectors, choose
-from unifreeze.weights.values.devices import placed_by_layer
 from unifreeze.weights.values.progress import progress
 from unifreeze.weights.values.tiles import LazyArray
 
@@ -64,21 +62,24 @@ def restore(
         A new model of the base's type, or new halves. It has copies of the frozen weights, so a
         step may donate it.
     """
-    halves = Halves(*cast(tuple[Any, Any], base)) if are_halves(base) else None
-    model = Model(joined_lazily(halves) if halves else base, backend, "base")
+    model = ModelOrHalves(base, backend, "base")
     changed = restored_arrays(path, model, rename, layouts, may_differ)
     values = {
-        j: jax.device_put(value, may_alias=False)
+        j: _copied(model.pairs.get(j, value))
         for j, value in enumerate(model.values)
-        if j not in changed and isinstance(value, jax.Array)
+        if j not in changed and (j in model.pairs or isinstance(value, jax.Array))
     }
     with progress("restoring", sum(array.nbytes for array in changed.values())) as advance:
         for j, array in changed.items():
-            if not isinstance(old := model.values[j], LazyArray):
-                array = placed_by_layer(array, old, model.parts[j].layer_axis, advance)
-            values[j] = array
-        result = model.rebuild(values)
-        return cast(Params, split_like(halves, result, advance)) if halves else result
+            values[j] = model.placed(j, array, model.parts[j].layer_axis, advance)
+    return model.rebuild(values)
+
+
+def _copied(tree: Any) -> Any:
+    def copy(x: Any) -> Any:
+        return jax.device_put(x, may_alias=False) if isinstance(x, jax.Array) else x
+
+    return jax.tree.map(copy, tree)
 
 
 def restored_arrays(

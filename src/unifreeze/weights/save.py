@@ -64,10 +64,7 @@ def save(
         if part.purpose == "transient":
             continue
         saved = Region.all(part.shape) if part.purpose == "state" else plan.trained[leaf]
-        # The spec may declare a stack that the shapes do not show.
-        stack = plan.outline.stacks.at(plan.view.node(leaf))
-        if stack and part.can_train:
-            part = part._replace(stack=stack.axis)
+        part = manifest.as_declared(part, plan, leaf)
         records.append(record := SavedArray(part, manifest.recordable(part), saved, ()))
         values.append(array := model.arrays.get(i))
         if saved is not None:

@@ -21,6 +21,7 @@ from unifreeze.weights.conversions import (
     find_conversions,
 )
 from unifreeze.weights.files import read_checkpoint, saved_spec
+from unifreeze.weights.halves import ModelOrHalves, whole_model
 from unifreeze.weights.model import Model, ModelArray
 from unifreeze.weights.moves import Move
 from unifreeze.weights.options import Declared
@@ -36,7 +37,7 @@ from unifreeze.weights.select import (
     choose_whole,
 )
 from unifreeze.weights.values.assemble import Assembly, by_target
-from unifreeze.weights.values.devices import placed_by_layer, placed_like
+from unifreeze.weights.values.devices import placed_like
 from unifreeze.weights.values.progress import progress
 from unifreeze.weights.values.resize import padded_with_means
 
@@ -69,8 +70,10 @@ def transfer(
         (('body.weight',), ('head.weight',))
 
     Args:
-        source: A model of any framework, a train state, or the path of a checkpoint.
-        target: A model or a train state. Shapes will do where its own values are not needed.
+        source: A model of any framework, a train state, the path of a checkpoint, or the halves
+            `(trainable, frozen)`, whose adapters are merged.
+        target: A model, a train state or halves, which keep the factors of their adapters. Shapes
+            will do where its own values are not needed.
         reset: Selectors for what keeps the target's own values.
         rename: Source paths to target paths, with `*` and `**` on both sides. Brackets take some
             outputs of a fused layer, and a layer of a stack is a dotted number.
@@ -88,12 +91,12 @@ def transfer(
         `(model, report)`. The model is new, has the target's type, dtypes and sharding, and shares
         no memory with the source.
     """
-    theirs = Model(target, backend, "target")
+    theirs = ModelOrHalves(target, backend, "target", keeps_master=False)
     if isinstance(source, (str, os.PathLike)):
         if saved_spec(source) is not None:
             raise SpecError(f"{source} holds only what was trained: use restore(path, base)")
         source = read_checkpoint(source, theirs.names)
-    ours = Model(source, source_backend, "source")
+    ours = Model(whole_model(source), source_backend, "source")
     parts, outline = theirs.parts, theirs.outline
     kept = theirs.by_part(choose(outline, reset, "reset"))
     sizes = {"grow": grow, "shrink": shrink, "resize": resize}
@@ -133,7 +136,10 @@ def transfer(
 
 
 def _filled(
-    source: Model, target: Model, conversions: Sequence[Conversion], kept: Mapping[int, Region]
+    source: Model,
+    target: ModelOrHalves,
+    conversions: Sequence[Conversion],
+    kept: Mapping[int, Region],
 ) -> dict[int, Any]:
     """The new value of each part that a conversion fills."""
     assembly, arrays, filled = Assembly(source.arrays, target.parts), {}, {}
@@ -152,7 +158,7 @@ def _filled(
     with progress("loading", sum(array.nbytes for array, _ in arrays.values())) as advance:
         for j, (array, axis) in arrays.items():
             axis = axis if array.nbytes > largest else None
-            filled[j] = placed_by_layer(array, target.values[j], axis, advance)
+            filled[j] = target.placed(j, array, axis, advance)
     return filled
 
 

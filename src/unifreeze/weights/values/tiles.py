@@ -32,6 +32,13 @@ def narrowed(tile: Tile, axis: int, start: int, stop: int) -> Tile:
     return (*tile[:axis], slice(start, stop), *tile[axis + 1 :])
 
 
+def each_layer(tile: Tile, axis: int | None) -> list[Tile]:
+    """`tile` cut into single positions along `axis`, if there is one."""
+    if axis is None:
+        return [tile]
+    return [narrowed(tile, axis, k, k + 1) for k in range(tile[axis].start, tile[axis].stop)]
+
+
 def within(tile: Tile, outer: Tile) -> Tile:
     """`tile`, counted from the start of `outer`, which holds it."""
     pairs = zip(tile, outer, strict=True)
@@ -153,6 +160,17 @@ def filled_by(
         return values
 
     return LazyArray(shape, dtype, load, free_axes, is_fresh=True, load_into=load_into)
+
+
+def in_chunks(
+    load: Callable[[Tile], np.ndarray],
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    free_axes: Collection[int],
+) -> LazyArray:
+    """The array that `load` computes. It is asked for small tiles, so its own copies stay small."""
+    computed = LazyArray(shape, np.dtype(dtype), load, free_axes)
+    return filled_by(computed.read_into, shape, computed.dtype, free_axes)
 
 
 def in_memory(values: np.ndarray) -> LazyArray:

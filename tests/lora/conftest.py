@@ -1,6 +1,8 @@
 import jax
 import pytest
 
+from unifreeze.weights.values import tiles
+
 
 @pytest.fixture(autouse=True, scope="module")
 def quick_compiles():
@@ -9,3 +11,10 @@ def quick_compiles():
     jax.config.update("jax_disable_most_optimizations", True)
     yield
     jax.config.update("jax_disable_most_optimizations", before)
+
+
+@pytest.fixture
+def in_tiles(monkeypatch):
+    """Small arrays move as large ones do, a layer or a few rows at a time."""
+    monkeypatch.setattr(tiles, "CHUNK_BYTES", 256)
+    monkeypatch.setattr(tiles, "LARGE_BYTES", 0)

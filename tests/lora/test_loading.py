@@ -1,33 +1,17 @@
 """`transfer` and `export` with halves that have adapters or 8 bits."""
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import zoo
 from lora.by_hand import KEY, halves, noise, rounded
+from lora.trees import assert_same, shapes_of
 from safetensors.numpy import load_file, save_file
 
 import unifreeze
-from unifreeze.weights.values import tiles
 
 SPEC = "train head, embed.weight[-2:]; train @blocks[1:].attn lora 2 alpha 3; train @blocks[-1]"
-
-
-@pytest.fixture
-def in_tiles(monkeypatch):
-    monkeypatch.setattr(tiles, "CHUNK_BYTES", 256)
-    monkeypatch.setattr(tiles, "LARGE_BYTES", 0)
-
-
-def shapes_of(tree, dtype=None):
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, dtype or x.dtype), tree)
-
-
-def assert_same(found, expected):
-    assert jax.tree.structure(found) == jax.tree.structure(expected)
-    chex.assert_trees_all_equal(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True)
 
 
 @pytest.mark.parametrize(

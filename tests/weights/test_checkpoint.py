@@ -272,8 +272,8 @@ def test_truncated_newer_and_foreign_files_are_refused(file):
     file.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
     with pytest.raises(SpecError, match="checksum"):
         unifreeze.restore(file, small())
-    safetensors.numpy.save_file(arrays, file, found | {"unifreeze.format": "2"})
-    with pytest.raises(SpecError, match=r"version '2'.*upgrade"):
+    safetensors.numpy.save_file(arrays, file, found | {"unifreeze.format": "3"})
+    with pytest.raises(SpecError, match=r"version '3'.*upgrade"):
         unifreeze.restore(file, small())
     safetensors.numpy.save_file(arrays, file)
     assert saved_spec(file) is None

@@ -1,18 +1,24 @@
 """A file that `save` wrote, lined up with a base: what it changes, and what it expects there."""
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from unifreeze.errors import MismatchError, warn
+from unifreeze.planning.factors import Factors
 from unifreeze.regions.grid import overlap
 from unifreeze.regions.intervals import Layer
 from unifreeze.regions.region import Region
 from unifreeze.view.paths import dotted
 from unifreeze.weights import manifest
 from unifreeze.weights.conversions import Allowed, Conversion, find_conversions
+from unifreeze.weights.eight_bits import carried_digests
+from unifreeze.weights.factors import update_of, with_update
+from unifreeze.weights.halves import ModelOrHalves
 from unifreeze.weights.manifest import SavedArray
 from unifreeze.weights.model import Arrays, Model, ModelArray, stacks_of
 from unifreeze.weights.moves import Move
@@ -26,7 +32,7 @@ from unifreeze.weights.select import choose_layouts
 from unifreeze.weights.values.assemble import Assembly, alternatives, by_target
 from unifreeze.weights.values.progress import Advance
 from unifreeze.weights.values.sliced import mask_of, put
-from unifreeze.weights.values.tiles import LazyArray
+from unifreeze.weights.values.tiles import LazyArray, in_memory
 
 
 class Pairing:
@@ -44,6 +50,7 @@ class Pairing:
     ) -> None:
         """If it `is_backwards`, `rename` and `layouts` are those that loaded the base into it."""
         self.records, self.base = records, base
+        self.rounded = base.rounded if isinstance(base, ModelOrHalves) else {}
         self.parts = [record.part for record in records]
         if rename:
             self.parts = _with_stacks(self.parts)
@@ -105,7 +112,9 @@ class Pairing:
             found.append(assembly.array(i, ways, dtype="float64" if others else dtype))
         return found
 
-    def differing(self, may_differ: Mapping[int, Region], advance: Advance) -> list[str]:
+    def differing(
+        self, may_differ: Mapping[int, Region], advance: Advance, ignored: Container[int] = ()
+    ) -> list[str]:
         """The arrays and layers whose frozen values are not the base's, outside `may_differ`."""
         base = self.base.parts
         excuses = Assembly(
@@ -113,13 +122,14 @@ class Pairing:
         )
         found = []
         for i, record in enumerate(self.records):
-            if not any(record.digests) or i not in self._from_base:
+            if not any(record.digests) or i not in self._from_base or i in ignored:
                 continue
             if all(x.source.lies_in(may_differ, base) for x in self._from_base[i]):
                 continue
             ways = alternatives(self._from_base[i])
             for array, conversions in zip(self.in_base(i), ways, strict=True):
-                digests = manifest.digests(record.part, record.form, record.saved, array)
+                known = self._before_rounding(conversions)
+                digests = manifest.digests(record.part, record.form, record.saved, array, known)
                 axis, tiles = record.part.stack, manifest.digested_tiles(record.part)
                 for tile, ours, theirs in zip(tiles, digests, record.digests, strict=True):
                     if ours == theirs:
@@ -129,6 +139,22 @@ class Pairing:
                         layers = () if axis is None else (Layer(axis, tile[axis].start),)
                         found.append(Piece(i, layers).text(self.parts))
                 advance(array.nbytes)
+        return found
+
+    def _before_rounding(self, conversions: Sequence[Conversion]) -> dict[int, str]:
+        """The digests that the base's 8-bit matrices carry, by the layer of the record they fill.
+
+        Where the two are cut up differently, they are of other elements, and so cannot match.
+        """
+        found = {}
+        for part in {x.source.part for x in conversions} & set(self.rounded):
+            carried = carried_digests(self.rounded[part])
+            for pieces in ((x.target, x.source) for x in conversions if x.source.part == part):
+                ours, theirs = (x.layers[0].position if x.layers else 0 for x in pieces)
+                if not any(x.layers for x in pieces):
+                    found |= carried
+                elif theirs in carried:
+                    found[ours] = carried[theirs]
         return found
 
 
@@ -151,8 +177,8 @@ class Delta:
             "The base needs the same layers and statistics; rename= lines up other names.",
             may_have_more=is_backwards,
         )
-        changed = {x.target.part for x in pairing.conversions if self._is_saved(x)}
-        self.changes = by_target([x for x in pairing.conversions if x.target.part in changed])
+        self.changes = self._reaching([record.saved for record in records])
+        self.adapts = self._reaching([manifest.touched(None, x.adapters) for x in records])
         self._values: dict[int, LazyArray] = {}
         self._masks = Arrays(
             pairing.parts, lambda i: mask_of(records[i].saved, records[i].part.shape)
@@ -167,12 +193,45 @@ class Delta:
             return Assembly(source, base).array(j, conversions)
         return Assembly(source, base, self._masks).array(j, conversions, before)
 
+    def merged(self, j: int, before: LazyArray) -> LazyArray:
+        """Part `j` of the base, which has the values `before`, with the adapters added."""
+
+        def update(i: int) -> LazyArray | None:
+            adapters = self.pairing.records[i].adapters
+            return adapters and update_of(self.factors(i), adapters.matrix)
+
+        zero = np.zeros((), jnp.promote_types(before.dtype, jnp.float32))
+        return with_update(before, self.crossed(j, update, zero), before.dtype)
+
+    def factors(self, i: int) -> list[Factors]:
+        """Those of record `i`, as `LazyArray`s."""
+        record = self.pairing.records[i]
+        return [
+            Factors(x, *(self._saved[record.factor_name(name)] for name in x.names))
+            for x in (record.adapters.each if record.adapters else ())
+        ]
+
+    def crossed(self, j: int, get: Callable[[int], LazyArray | None], blank: Any) -> LazyArray:
+        """What adapted part `j` would be if the records had these values, and else `blank`."""
+        parts, base = self.pairing.parts, self.pairing.base.parts
+
+        def filled(part: ModelArray) -> LazyArray:
+            return in_memory(np.broadcast_to(blank, part.shape))
+
+        source = Arrays(parts, lambda i: get(i) or filled(parts[i]))
+        return Assembly(source, base).array(j, self.adapts[j], filled(base[j]), dtype=blank.dtype)
+
     def mask(self, j: int) -> LazyArray:
-        """Which elements of the base's part `j` it sets."""
-        base = self.pairing.base.parts
-        saved = [x for x in self.changes[j] if self._region(x) is not None]
-        nothing = mask_of(None, base[j].shape)
-        return Assembly(self._masks, base).array(j, alternatives(saved)[0], nothing, dtype=bool)
+        """Which elements of the base's part `j` it sets or adapts."""
+        records, base = self.pairing.records, self.pairing.base.parts
+        conversions = self.changes.get(j) or self.adapts[j]
+        regions = {
+            i: manifest.touched(records[i].saved, records[i].adapters)
+            for i in {x.source.part for x in conversions}
+        }
+        masks = Arrays(self.pairing.parts, lambda i: mask_of(regions[i], records[i].part.shape))
+        own = alternatives([x for x in conversions if regions[x.source.part]])[0]
+        return Assembly(masks, base).array(j, own, mask_of(None, base[j].shape), dtype=bool)
 
     def rounded(self) -> Iterator[str]:
         """The arrays that the base holds less precisely than the file."""
@@ -190,11 +249,17 @@ class Delta:
         pieces = [x.target._replace(part=0) for x in self.changes[j]]
         return unpaired([self.pairing.base.parts[j]], pieces)
 
-    def _is_saved(self, conversion: Conversion) -> bool:
-        """Whether any of what it moves is in the file."""
-        if (region := self._region(conversion)) is None or region.whole:
-            return region is not None
-        return overlap(conversion.source.region(self.pairing.parts), region) is not None
+    def _reaching(self, regions: Sequence[Region | None]) -> dict[int, list[Conversion]]:
+        """All the conversions of each part of the base that gets some of the records' `regions`."""
+
+        def reaches(piece: Piece) -> bool:
+            if (region := regions[piece.part]) is None or region.whole:
+                return region is not None
+            return overlap(piece.region(self.pairing.parts), region) is not None
+
+        conversions = self.pairing.conversions
+        reached = {x.target.part for x in conversions if reaches(x.source)}
+        return by_target([x for x in conversions if x.target.part in reached])
 
     def _region(self, conversion: Conversion) -> Region | None:
         return self.pairing.records[conversion.source.part].saved

@@ -1,6 +1,7 @@
 """Matrices in 8 bits, with the digests by which a saved file names them as they were before."""
 
 import functools
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +18,13 @@ from unifreeze.regions.region import Region
 from unifreeze.view.outline import Outline
 from unifreeze.weights import manifest
 from unifreeze.weights.model import part_at
-from unifreeze.weights.values.devices import has_values, lazily, placed_by_layer, placed_like
+from unifreeze.weights.values.devices import (
+    has_values,
+    lazily,
+    placed_by_layer,
+    placed_like,
+    read_whole,
+)
 from unifreeze.weights.values.progress import Advance
 from unifreeze.weights.values.tiles import (
     LazyArray,
@@ -30,6 +37,12 @@ from unifreeze.weights.values.tiles import (
     in_memory,
     whole,
     within,
+)
+
+NO_DIGESTS = (
+    "partition rounded them to 8 bits under jit, or across several processes, where it cannot take "
+    "the digests of their values. Call it outside jit, or give it shapes and fill its halves with "
+    "transfer."
 )
 
 
@@ -46,8 +59,7 @@ class Rounder:
         part = manifest.as_declared(part_at(self._outline, i, self._layouts[i]), plan, i)
         hashing = manifest.hashing_of(part, manifest.recordable(part))
         bits = in_eight_bits(array, shared, hashing)
-        is_spread = isinstance(bits.values, jax.Array) and not _is_at_hand(bits.values)
-        if is_spread or not has_values(array):
+        if not has_values(array) or not _is_at_hand(bits.values):
             return bits
         values = lazily(array, part.__str__, part.dtype, part.stack, Surplus())
         trained = plan.direct[i]
@@ -95,11 +107,17 @@ def widened(bits: EightBits, values: LazyArray, scale: LazyArray) -> LazyArray:
     return in_chunks(load, bits.shape, bits.dtype, values.free_axes)
 
 
+def carried_digests(bits: EightBits) -> dict[int, str]:
+    """By layer. There are none if the array could not be read when it was rounded."""
+    words = read_whole(bits.digests, lambda: "a matrix in 8 bits").astype(">u4")
+    return {k: pair.tobytes().hex() for k, pair in enumerate(words) if pair.any()}
+
+
 def _is_at_hand(array: jax.Array) -> bool:
     return not isinstance(array, Tracer) and array.is_fully_addressable
 
 
-def _packed(digests: Any) -> np.ndarray:
+def _packed(digests: Iterable[str | None]) -> np.ndarray:
     words = b"".join(bytes.fromhex(digest) if digest else bytes(8) for digest in digests)
     return np.frombuffer(words, ">u4").astype(np.uint32).reshape(-1, 2)
 

@@ -110,6 +110,11 @@ class ModelOrHalves(Model):
             array = unmerged(pair, self.parts[j].layer_axis, surplus)
             self.values[j] = in_dtype(array, jnp.dtype(self.parts[j].dtype))
 
+    @functools.cached_property
+    def rounded(self) -> dict[int, EightBits]:
+        """The parts that are in 8 bits."""
+        return {j: x.base for j, x in self.pairs.items() if isinstance(x.base, EightBits)}
+
     def has_value(self, i: int) -> bool:
         if i not in self.pairs:
             return super().has_value(i)

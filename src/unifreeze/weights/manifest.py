@@ -21,9 +21,11 @@ from unifreeze.backends.layouts import (
 from unifreeze.backends.protocol import Backend
 from unifreeze.backends.registry import BUILT_IN, backend_of_family, family_of, statistic_finder
 from unifreeze.errors import CheckpointError
+from unifreeze.planning.adapters import Adapter, Adapters
 from unifreeze.planning.eight_bits import Hashing
+from unifreeze.planning.matrices import Matrix
 from unifreeze.planning.plan import Plan
-from unifreeze.regions.grid import as_mask
+from unifreeze.regions.grid import as_mask, union
 from unifreeze.regions.region import Region
 from unifreeze.view.leaf import Axis
 from unifreeze.view.paths import dotted
@@ -43,7 +45,7 @@ from unifreeze.weights.values.tiles import (
     whole,
 )
 
-VERSION = 1
+_PLAIN, _WITH_ADAPTERS = _VERSIONS = "1", "2"
 _MODEL_KEY = "unifreeze.model"
 _FINGERPRINT_KEY = "unifreeze.fingerprint"
 _CHECKSUM_KEY = "unifreeze.checksum"
@@ -58,17 +60,32 @@ class SavedArray(NamedTuple):
     saved: Region | None
     digests: tuple[str | None, ...]
     """Of what was not saved: one per layer of a stack, and `None` where nothing is left."""
+    adapters: Adapters | None = None
 
     @property
     def name(self) -> str:
         return dotted(self.part.names[0])
 
+    def factor_name(self, name: str) -> str:
+        return f"{self.name}.{name}"
+
+
+def touched(direct: Region | None, adapters: Adapters | None) -> Region | None:
+    """The elements of an array that train, whether directly or through an adapter."""
+    regions = [x.region for x in adapters.each] if adapters else []
+    regions += [direct] if direct else []
+    return union(regions) if regions else None
+
 
 def digests(
-    part: ModelArray, form: WeightLayout, saved: Region | None, array: LazyArray
+    part: ModelArray,
+    form: WeightLayout,
+    saved: Region | None,
+    array: LazyArray,
+    known: Mapping[int, str] | None = None,
 ) -> tuple[str | None, ...]:
     """Equal for the same frozen values in any layout, and after a cast to bfloat16."""
-    return hashed(hashing_of(part, form), array, saved and as_mask(saved))
+    return hashed(hashing_of(part, form), array, saved and as_mask(saved), known)
 
 
 def hashing_of(part: ModelArray, form: WeightLayout) -> Hashing:
@@ -78,8 +95,13 @@ def hashing_of(part: ModelArray, form: WeightLayout) -> Hashing:
     return Hashing(part.stack, tuple(range(rank)), ())
 
 
-def hashed(hashing: Hashing, array: LazyArray, gone: np.ndarray | None) -> tuple[str | None, ...]:
-    """A digest for each layer, in which the elements that are `gone` count as zero."""
+def hashed(
+    hashing: Hashing,
+    array: LazyArray,
+    gone: np.ndarray | None,
+    known: Mapping[int, str] | None = None,
+) -> tuple[str | None, ...]:
+    """A digest for each layer, with zeros for what is `gone`. A `known` one is not read."""
 
     def in_order(layer: np.ndarray) -> np.ndarray:
         layer = layer if hashing.stack is None else layer.squeeze(hashing.stack)
@@ -98,7 +120,8 @@ def hashed(hashing: Hashing, array: LazyArray, gone: np.ndarray | None) -> tuple
             found.update(np.ascontiguousarray(bits).data)
         return found.hexdigest()[:16]
 
-    return tuple(map(digest, each_layer(whole(array.shape), hashing.stack)))
+    tiles = each_layer(whole(array.shape), hashing.stack)
+    return tuple((known or {}).get(k) or digest(tile) for k, tile in enumerate(tiles))
 
 
 def digested_tiles(part: ModelArray) -> list[Tile]:
@@ -185,7 +208,7 @@ def metadata(
 ) -> dict[str, str]:
     frozen = sorted(digest for record in records for digest in record.digests if digest)
     found = {
-        FORMAT_KEY: str(VERSION),
+        FORMAT_KEY: _WITH_ADAPTERS if any(x.adapters for x in records) else _PLAIN,
         SPEC_KEY: spec,
         _MODEL_KEY: json.dumps(list(map(_encode, records)), separators=(",", ":")),
         _FINGERPRINT_KEY: hashlib.sha256("".join(frozen).encode()).hexdigest(),
@@ -200,10 +223,10 @@ def load(file: Path) -> tuple[list[SavedArray], dict[str, LazyArray]]:
         raise CheckpointError(
             f"{file} was not written by save. For a whole checkpoint, use transfer."
         )
-    if found[FORMAT_KEY] != str(VERSION):
+    if found[FORMAT_KEY] not in _VERSIONS:
         raise CheckpointError(
-            f"{file} has format version {found[FORMAT_KEY]!r:.20}, and this release reads version "
-            f"{VERSION}. If a newer release wrote it, upgrade unifreeze."
+            f"{file} has format version {found[FORMAT_KEY]!r:.20}, and this release reads "
+            f"{' and '.join(_VERSIONS)}. If a newer release wrote it, upgrade unifreeze."
         )
     arrays = {name: lazily(x, name.__str__, x.dtype, None, Surplus()) for name, x in stored.items()}
     if found.get(_CHECKSUM_KEY) != _checksum(found, arrays):
@@ -223,34 +246,39 @@ def _checksum(found: Mapping[str, str], arrays: Mapping[str, LazyArray]) -> str:
 
 
 def _encode(record: SavedArray) -> dict[str, Any]:
-    """The schema of format 1. Users' files have these keys, whatever the classes call them."""
+    """The schema of a record. Users' files have these keys, whatever the classes call them."""
     part, layout = record.part, record.form
     is_proven = layout.category == "matrix" and not layout.guessed
     own = part.layout
     types = [[layer.axes, layer.transposed, layer.groups] for layer in own.types]
     typed = {"typed": {"family": own.family, "types": types}} if types else {}
-    return typed | {
-        "path": part.path,
-        "names": part.names,
-        "ties": part.ties,
-        "shape": part.shape,
-        "dtype": part.dtype,
-        "role": part.purpose,
-        "form": {
-            "family": layout.family,
-            "name": layout.name,
-            "role": layout.category,
-            "order": layout.order,
-            "layer": layout.layer,
-            "sure": layout.typed or (is_proven and _has_namesake(layout.family)),
-            "gpt2": layout.may_be_reversed,
-        },
-        "stack": part.stack,
-        "statistic": part.statistic.name if part.statistic else (),
-        "momentum": part.momentum,
-        "saved": record.saved and record.saved.boxes,
-        "digests": record.digests,
-    }
+    adapted = {"adapters": _encode_adapters(record.adapters)} if record.adapters else {}
+    return (
+        typed
+        | adapted
+        | {
+            "path": part.path,
+            "names": part.names,
+            "ties": part.ties,
+            "shape": part.shape,
+            "dtype": part.dtype,
+            "role": part.purpose,
+            "form": {
+                "family": layout.family,
+                "name": layout.name,
+                "role": layout.category,
+                "order": layout.order,
+                "layer": layout.layer,
+                "sure": layout.typed or (is_proven and _has_namesake(layout.family)),
+                "gpt2": layout.may_be_reversed,
+            },
+            "stack": part.stack,
+            "statistic": part.statistic.name if part.statistic else (),
+            "momentum": part.momentum,
+            "saved": record.saved and record.saved.boxes,
+            "digests": record.digests,
+        }
+    )
 
 
 def _decode(record: dict[str, Any]) -> SavedArray:
@@ -284,7 +312,31 @@ def _decode(record: dict[str, Any]) -> SavedArray:
     }
     part = ModelArray(**plain, purpose=fields["role"], layout=layout, statistic=statistic)
     saved = None if fields["saved"] is None else Region(part.shape, fields["saved"])
-    return SavedArray(part, recorded, saved, fields["digests"])
+    adapters = _decode_adapters(record["adapters"], part, saved) if "adapters" in record else None
+    return SavedArray(part, recorded, saved, fields["digests"], adapters)
+
+
+def _encode_adapters(adapters: Adapters) -> dict[str, Any]:
+    matrix = adapters.matrix
+    return {
+        "layers": matrix.layers,
+        "inputs": matrix.inputs,
+        "outputs": matrix.outputs,
+        "table": matrix.is_table,
+        "each": [
+            {"box": x.region.boxes[0], "rank": x.rank, "alpha": x.alpha, "names": x.names}
+            for x in adapters.each
+        ],
+    }
+
+
+def _decode_adapters(fields: dict[str, Any], part: ModelArray, saved: Region | None) -> Adapters:
+    matrix = Matrix(*(_with_tuples(fields[x]) for x in ("layers", "inputs", "outputs", "table")))
+    each = (
+        Adapter(Region(part.shape, _with_tuples([x["box"]])), x["rank"], x["alpha"], (*x["names"],))
+        for x in fields["each"]
+    )
+    return Adapters(matrix, tuple(each), saved)
 
 
 def _with_neighbours(records: list[SavedArray]) -> list[SavedArray]:

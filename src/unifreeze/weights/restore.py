@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,16 +14,25 @@ from unifreeze.backends.flat import Params
 from unifreeze.backends.protocol import ForeignArray
 from unifreeze.errors import MismatchError, SpecError, warn
 from unifreeze.weights.deltas import Delta
-from unifreeze.weights.halves import ModelOrHalves
+from unifreeze.weights.eight_bits import NO_DIGESTS, carried_digests
+from unifreeze.weights.halves import ModelOrHalves, with_slice_of
+from unifreeze.weights.manifest import touched
 from unifreeze.weights.model import Model
 from unifreeze.weights.options import Declared
 from unifreeze.weights.rename import Renames
 from unifreeze.weights.report import listed
+from unifreeze.weights.resume import restored_factors
 from unifreeze.weights.select import Selectors, choose
 from unifreeze.weights.values.progress import progress
+from unifreeze.weights.values.sliced import mask_of
 from unifreeze.weights.values.tiles import LazyArray
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+_ONLY_DIGESTS = (
+    "Matrices in 8 bits are known only by the digests that they had before. Those also differ if "
+    "the file's model fuses, transposes or stacks them otherwise, or trained other rows of them. "
+)
 
 
 def restore(
@@ -52,6 +62,7 @@ def restore(
     Args:
         path: A file that `save` wrote, or a list of such files that train different parts.
         base: The model that the fine-tuning started from, or its halves as `(trainable, frozen)`.
+            Adapters are merged into a model. Halves get their factors, and must have the same ones.
         rename: As in `transfer`, with the file as the source.
         layouts: As in `transfer`.
         backend: The framework of plain dicts, in place of a guess.
@@ -63,15 +74,27 @@ def restore(
         step may donate it.
     """
     model = ModelOrHalves(base, backend, "base")
-    changed = restored_arrays(path, model, rename, layouts, may_differ)
+    deltas = _opened(path, model, rename, layouts)
+    factors = restored_factors(deltas, model) if model.halves else {}
+    _refuse_changes_in_eight_bits(deltas, model)
+    _require_same_base(deltas, model, may_differ)
+    changed = _applied(deltas, model, merges=not model.halves)
+    _warn_of_rounding(deltas)
     values = {
         j: _copied(model.pairs.get(j, value))
         for j, value in enumerate(model.values)
-        if j not in changed and (j in model.pairs or isinstance(value, jax.Array))
+        if (j not in changed or j in model.rounded)
+        and (j in model.pairs or isinstance(value, jax.Array))
     }
     with progress("restoring", sum(array.nbytes for array in changed.values())) as advance:
         for j, array in changed.items():
-            values[j] = model.placed(j, array, model.parts[j].layer_axis, advance)
+            if j in model.rounded:
+                values[j] = with_slice_of(array, values[j])
+                advance(array.nbytes)
+            else:
+                values[j] = model.placed(j, array, model.parts[j].layer_axis, advance)
+    for j, own in factors.items():
+        values[j] = values[j]._replace(trained={**values[j].trained, **own})
     return model.rebuild(values)
 
 
@@ -94,44 +117,105 @@ def restored_arrays(
 
     If it `is_backwards`, the base is a checkpoint that `rename` loaded into the saved model.
     """
+    deltas = _opened(paths, base, rename, layouts, is_backwards)
+    _require_same_base(deltas, base, may_differ)
+    changed = _applied(deltas, base, merges=True)
+    if not is_backwards:  # An export has the dtypes of its base on purpose.
+        _warn_of_rounding(deltas)
+    return changed
+
+
+def _opened(
+    paths: Paths,
+    base: Model,
+    rename: Renames | None,
+    layouts: Mapping[str, Declared] | None,
+    is_backwards: bool = False,
+) -> list[Delta]:
     files = [Path(paths)] if isinstance(paths, (str, os.PathLike)) else list(map(Path, paths))
     if not files:
         raise SpecError("restore needs a file that save wrote, and got an empty list")
-    excused = base.by_part(choose(base.outline, may_differ, "may_differ", "the base"))
     deltas = [Delta(file, base, rename, layouts, is_backwards) for file in files]
-    changers = {j: [x for x in deltas if j in x.changes] for x in deltas for j in x.changes}
-    changers = {j: _compatible(j, found, base) for j, found in changers.items()}
-    _refuse_overlaps(changers, base)
+    _refuse_overlaps(_changers(deltas, base), base)
+    return deltas
+
+
+def _changers(deltas: Sequence[Delta], base: Model) -> dict[int, list[Delta]]:
+    """For each part of the base, the files that set or adapt some of it."""
+    found = defaultdict(list)
+    for delta in deltas:
+        for j in delta.changes | delta.adapts:
+            found[j].append(delta)
+    return {j: _compatible(j, own, base) for j, own in found.items()}
+
+
+def _require_same_base(deltas: Sequence[Delta], base: Model, may_differ: Selectors | None) -> None:
+    excused = base.by_part(choose(base.outline, may_differ, "may_differ", "the base"))
     for delta in deltas:
         records = delta.pairing.records
         total = sum(x.part.nbytes for x in records if any(x.digests))
         with progress("checking the base", total) as advance:
             differing = delta.pairing.differing(excused, advance)
-        if differing:
+        if not differing:
+            continue
+        rounded = delta.pairing.rounded.values()
+        advice = (
+            "To take this base's values instead, name them in may_differ=, or say "
+            f"may_differ='**'.\n{listed(differing)}"
+        )
+        if not all(map(carried_digests, rounded)):
             raise MismatchError(
-                f"{delta.file} was saved on another base: these frozen weights differ. Pass the "
-                "model that the fine-tuning started from. To take this base's values instead, name "
-                f"them in may_differ=, or say may_differ='**'.\n{listed(differing)}"
+                f"these frozen weights cannot be checked against {delta.file}. "
+                f"{NO_DIGESTS} {advice}"
             )
-    foreign = (j for j, value in enumerate(base.values) if isinstance(value, ForeignArray))
-    if blank := [str(base.parts[j]) for j in foreign if not (j in changers or base.has_value(j))]:
+        verb, doubt = ("seems to have been", _ONLY_DIGESTS) if rounded else ("was", "")
         raise MismatchError(
-            f"{files[0]} does not hold these, and the base has only their shapes. Pass an "
+            f"{delta.file} {verb} saved on another base: these frozen weights differ. Pass the "
+            f"model that the fine-tuning started from. {doubt}{advice}"
+        )
+
+
+def _refuse_changes_in_eight_bits(deltas: Sequence[Delta], base: ModelOrHalves) -> None:
+    def is_beyond_what_trains(delta: Delta, j: int) -> bool:
+        pair, part, mask = base.pairs[j], base.parts[j], delta.mask(j)
+        adapters = pair.rest.adapters if pair.is_adapted else None
+        trained = mask_of(touched(pair.without_adapters().region, adapters), part.shape)
+        return any(np.any(mask.read(x) & ~trained.read(x)) for x in mask.layers(part.layer_axis))
+
+    for delta in deltas:
+        own = [j for j in delta.changes if j in base.rounded and is_beyond_what_trains(delta, j)]
+        if own:
+            raise MismatchError(
+                f"{delta.file} has tuned values for these, which the halves hold frozen in 8 bits. "
+                "Give partition a spec that trains them too, or restore onto the model and "
+                f"partition the result:\n{listed(str(base.parts[j]) for j in own)}"
+            )
+
+
+def _applied(deltas: Sequence[Delta], base: Model, merges: bool) -> dict[int, LazyArray]:
+    """The new values of each part that changes. Adapters count only if it `merges` them."""
+    changed = {}
+    for j, found in _changers(deltas, base).items():
+        for delta in found:
+            if j in delta.changes:
+                changed[j] = delta.applied(j, changed.get(j) or base.arrays.get(j))
+            if merges and j in delta.adapts:
+                changed[j] = delta.merged(j, changed.get(j) or base.arrays.get(j))
+    foreign = (j for j, value in enumerate(base.values) if isinstance(value, ForeignArray))
+    if blank := [str(base.parts[j]) for j in foreign if not (j in changed or base.has_value(j))]:
+        raise MismatchError(
+            f"{deltas[0].file} does not hold these, and the base has only their shapes. Pass an "
             f"initialised base:\n{listed(blank)}"
         )
-    rounded = [path for delta in deltas for path in delta.rounded()]
-    if rounded and not is_backwards:  # An export has the dtypes of its base on purpose.
+    return changed
+
+
+def _warn_of_rounding(deltas: Sequence[Delta]) -> None:
+    if rounded := [path for delta in deltas for path in delta.rounded()]:
         warn(
             "these were saved more precisely than the base holds them, and are rounded to its "
             f"dtype. To keep them exact, cast only what is frozen:\n{listed(rounded)}"
         )
-    changed = {}
-    for j, found in changers.items():
-        array = base.arrays.get(j)
-        for delta in found:
-            array = delta.applied(j, array)
-        changed[j] = array
-    return changed
 
 
 def _compatible(j: int, deltas: list[Delta], base: Model) -> list[Delta]:

@@ -9,11 +9,13 @@ from unifreeze.backends.train_state import open_train_state
 from unifreeze.diagnosis.changes import Comparison, compared
 from unifreeze.diagnosis.diff_text import change_table, verdict
 from unifreeze.diagnosis.sharing import check_apart
-from unifreeze.diagnosis.sides import Joined, line_up
-from unifreeze.errors import SpecError
+from unifreeze.diagnosis.sides import Computed, Joined, line_up
+from unifreeze.errors import SpecError, warn
+from unifreeze.planning.eight_bits import EightBits
 from unifreeze.planning.halves import Halves, Pair, are_halves, refuse_frozen_half
 from unifreeze.planning.plan import SpecLike, parsed
 from unifreeze.regions.region import Region
+from unifreeze.weights.report import listed
 
 _MOST_ROWS = 20
 
@@ -52,8 +54,8 @@ def diff(before: Any, after: Any, spec: SpecLike, *, backend: str | None = None)
         (('body',), ('head',))
 
     Args:
-        before: The model as it was, in any framework, or as `(trainable, frozen)`. Two trainable
-            halves alone need a `Plan` of the whole model for a spec.
+        before: The model as it was, in any framework, or as `(trainable, frozen)`, whose
+            adapters are merged. Two trainable halves alone need a `Plan` of the whole model.
         after: The model as it is now, in any of these forms.
         spec: What trains. It is applied to `after`, with all of its stages.
         backend: The framework of plain dicts, in place of a guess.
@@ -69,12 +71,15 @@ def diff(before: Any, after: Any, spec: SpecLike, *, backend: str | None = None)
             "unifreeze.paths lists the paths of each."
         )
     check_apart(before, after, found)
+    notes = _eight_bits_on_one_side(found)
+    for note in notes:
+        warn(note)
     return DiffReport(
         moved=tuple(change.side.path for change in found.changes if change.difference.changed),
         frozen_moved=tuple(change.side.path for change in found.frozen_moved),
         unmoved=tuple(map(str, found.unmoved)),
         unmatched=tuple(change.side.path for change in found.unmatched),
-        _text="\n".join([*_table(found), *verdict(found)]),
+        _text="\n".join([*_table(found), *verdict(found), *notes]),
     )
 
 
@@ -88,6 +93,8 @@ def _model(tree: Any, name: str) -> Any:
 
 
 def _joined(pair: Pair) -> Any:
+    if pair.is_adapted or isinstance(pair.base, EightBits):
+        return Computed(pair)
     if pair.trained is None:
         return pair.rest
     if (region := pair.region) is not None:
@@ -95,6 +102,20 @@ def _joined(pair: Pair) -> Any:
     if pair.has_master:
         return Joined(Region.all(jnp.shape(pair.trained)), pair.dtype, pair.trained)
     return pair.trained
+
+
+def _eight_bits_on_one_side(found: Comparison) -> list[str]:
+    paths = [
+        x.side.path
+        for x in found.changes
+        if x.before and x.after and x.before.is_in_eight_bits != x.after.is_in_eight_bits
+    ]
+    note = (
+        f"Only one of the two models holds {len(paths):,} of the arrays that differ in 8 bits, so "
+        "their rounding shows as movement. Compare the halves that partition(..., bits=8) gave "
+        f"with those that training made of them:\n{listed(paths)}"
+    )
+    return [note] if paths else []
 
 
 def _table(found: Comparison) -> list[str]:

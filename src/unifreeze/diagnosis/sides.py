@@ -5,18 +5,23 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
 from unifreeze.backends.flat import FlatModel, flatten
 from unifreeze.backends.protocol import ForeignArray
 from unifreeze.errors import SpecError
+from unifreeze.planning.eight_bits import EightBits
+from unifreeze.planning.halves import Pair
 from unifreeze.planning.plan import Plan, SpecLike, bind_whole_or_half, is_trainable_half
 from unifreeze.regions.region import Region
 from unifreeze.view.leaf import Leaf, LeafType, is_key, key_data
 from unifreeze.view.node import Node
 from unifreeze.view.paths import Path
+from unifreeze.weights.halves import merged, unmerged
 from unifreeze.weights.values.devices import on_host
+from unifreeze.weights.values.tiles import Surplus
 
 KEEP_A_COPY = "Keep before = copy.deepcopy(model) from before training."
 
@@ -38,6 +43,19 @@ class Joined(ForeignArray):
         return self.region.put_on_host(rest, trained)
 
 
+class Computed(ForeignArray):
+    """An array of the halves that has adapters, or is in 8 bits."""
+
+    def __init__(self, pair: Pair) -> None:
+        self.shape, self.dtype, self.pair = pair.shape().shape, pair.dtype, pair
+
+    def read(self) -> np.ndarray:
+        """A merge is not rounded to the model's dtype, which would hide small steps."""
+        if not self.pair.is_adapted:
+            return unmerged(self.pair, None, Surplus()).read()
+        return merged(self.pair, jnp.promote_types(self.dtype, jnp.float32), Surplus()).read()
+
+
 class Side(NamedTuple):
     """A leaf in one of the two models."""
 
@@ -50,6 +68,10 @@ class Side(NamedTuple):
     @property
     def path(self) -> str:
         return str(self.node)
+
+    @property
+    def is_in_eight_bits(self) -> bool:
+        return isinstance(self.value, Computed) and isinstance(self.value.pair.base, EightBits)
 
     def read(self) -> np.ndarray:
         is_number = not hasattr(self.value, "dtype")
@@ -73,10 +95,11 @@ def line_up(before: Any, after: Any, spec: SpecLike | None, backend: str | None)
     if spec is None:
         old, new = (_sides(flatten(tree, backend), None, True) for tree in (before, after))
         return Sides(_paired(old, new), None)
-    flat, plan = bind_whole_or_half(after, spec, backend, shapes_only=True)
+    flat, plan = bind_whole_or_half(after, spec, backend, shapes_only=True, takes_lora=True)
     earlier = flatten(before, backend)
     is_half = [isinstance(spec, Plan) and is_trainable_half(x.view, spec) for x in (earlier, flat)]
     if all(is_half):
+        plan = plan.of_factors
         return Sides(_paired(_of_half(earlier, plan), _of_half(flat, plan)), plan, True)
     if any(is_half):
         raise SpecError(
@@ -86,7 +109,9 @@ def line_up(before: Any, after: Any, spec: SpecLike | None, backend: str | None)
     try:
         # Only what was removed is judged by the plan of the first, which may have another head.
         with warnings.catch_warnings(action="ignore"):
-            old = _sides(*bind_whole_or_half(before, spec, backend, shapes_only=True))
+            old = _sides(
+                *bind_whole_or_half(before, spec, backend, shapes_only=True, takes_lora=True)
+            )
     except SpecError:
         old = _sides(earlier, None)
     return Sides(_paired(old, _sides(flat, plan)), plan)
@@ -95,7 +120,8 @@ def line_up(before: Any, after: Any, spec: SpecLike | None, backend: str | None)
 def require_values(side: Side, name: str) -> None:
     """Raise unless the values of `side`, which is in the argument `name`, can be read."""
     value, where = side.value, f"'{side.path}' in '{name}'"
-    for array in (value.trained, value.rest) if isinstance(value, Joined) else (value,):
+    arrays = (value.trained, value.rest) if isinstance(value, Joined) else (value,)
+    for array in jax.tree.leaves(value.pair[:2]) if isinstance(value, Computed) else arrays:
         if isinstance(array, Tracer):
             raise SpecError(
                 f"{where} is being traced, and diff needs its values. Call diff outside jit; "

@@ -10,7 +10,7 @@ from unifreeze.backends.mutable import can_change
 from unifreeze.backends.protocol import ForeignArray
 from unifreeze.backends.registry import ActiveBackends
 from unifreeze.diagnosis.changes import Comparison
-from unifreeze.diagnosis.sides import KEEP_A_COPY, Joined
+from unifreeze.diagnosis.sides import KEEP_A_COPY, Computed, Joined
 from unifreeze.errors import SpecError, warn
 
 
@@ -45,7 +45,7 @@ def check_apart(before: Any, after: Any, found: Comparison) -> None:
 
 def _can_change(value: Any) -> bool:
     """NumPy arrays can too, but JAX code shares them between trees on purpose."""
-    return isinstance(value, ForeignArray | jax.Ref) and not isinstance(value, Joined)
+    return isinstance(value, ForeignArray | jax.Ref) and not isinstance(value, Joined | Computed)
 
 
 def _share_memory(old: Any, new: Any, is_off_host: bool) -> bool:

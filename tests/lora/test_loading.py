@@ -76,3 +76,17 @@ def test_halves_are_exported_and_transferred_merged(bits, tmp_path, in_tiles):
     for found in (load_file(tmp_path / "model.safetensors"), unifreeze.transfer(pair, like)[0]):
         for i, layer in enumerate(expected):
             np.testing.assert_allclose(found[f"layers.{i}.up.weight"], layer.T, atol=1e-6)
+
+
+def test_shapes_from_eval_shape_are_filled_on_the_mesh_in_force(in_tiles):
+    params = noise({"layers": {"up": {"kernel": (3, 8, 16)}}})
+    with jax.set_mesh(jax.make_mesh((2,), ("x",))):
+        shapes = jax.eval_shape(lambda x: jax.sharding.reshard(x, jax.P(None, "x")), params)
+        [stack] = jax.tree.leaves(unifreeze.transfer(params, shapes)[0])
+    assert stack.addressable_shards[0].data.shape == (3, 4, 16)
+    np.testing.assert_array_equal(stack, params["layers"]["up"]["kernel"])
+
+
+def test_a_python_number_that_trains_is_saved(tmp_path):
+    unifreeze.save(tmp_path / "tuned", {"temperature": 2.0}, "train temperature")
+    assert unifreeze.restore(tmp_path / "tuned", {"temperature": 1.0}) == {"temperature": 2.0}

@@ -46,7 +46,7 @@ def lazily(
 
     def load(tile: Tile) -> np.ndarray:
         if tile == everything:
-            return read_whole(value, name)
+            return np.asarray(read_whole(value, name), dtype)  # A Python number has none.
         if isinstance(value, FileArray):
             return value.read_tile(tile)
         if isinstance(value, jax.Array) and not _is_in_host_memory(_readable(value, name)):
@@ -201,5 +201,7 @@ def _sharding(like: Any) -> Any:
         return None
     if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, AbstractMesh):
         # `eval_shape` names the axes of the mesh in force, without its devices.
-        return None if sharding.mesh.empty else sharding.spec
+        return (
+            None if sharding.mesh.empty else NamedSharding(jax.sharding.get_mesh(), sharding.spec)
+        )
     return sharding

@@ -35,6 +35,7 @@ from unifreeze.train.sharding import state_shardings
 from unifreeze.train.updates import apply_updates
 from unifreeze.view.leaf import EntryInfo, Statistic
 from unifreeze.weights.export import export
+from unifreeze.weights.peft.export import export_peft
 from unifreeze.weights.report import TransferReport
 from unifreeze.weights.restore import restore
 from unifreeze.weights.save import save
@@ -73,6 +74,7 @@ __all__ = [
     "diagnose",
     "diff",
     "export",
+    "export_peft",
     "from_torch",
     "grad",
     "hold_norms",

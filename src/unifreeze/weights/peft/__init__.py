@@ -1,0 +1,1 @@
+"""Adapters in the folders that PEFT reads and writes."""

@@ -10,9 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from unifreeze.errors import SpecError
-from unifreeze.planning.pieces import Piece, Pieces, treatment
+from unifreeze.planning.pieces import Piece, Pieces
 from unifreeze.planning.resolve import resolve
 from unifreeze.planning.rule_matches import RuleMatches
+from unifreeze.regions.grid import union
 from unifreeze.regions.intervals import Intervals, contains, positions
 from unifreeze.regions.region import Region
 from unifreeze.spec.rules import Rules
@@ -26,6 +27,7 @@ from unifreeze.spec.syntax import (
     Deep,
     Index,
     Item,
+    Lora,
     Name,
     Positions,
     Rule,
@@ -55,10 +57,11 @@ class RuleOptions(NamedTuple):
     decay: float | None = None
     run: int | None = None
     """The run of blocks that `decay` counts along."""
+    lora: Lora | None = None
 
     def rule(self, selectors: Sequence[Steps], excepted: Sequence[Steps] = ()) -> Rule:
         selection = Selection(braced(selectors), braced(excepted))
-        return Rule(selection, self.label, self.rate, self.decay, *self.stage)
+        return Rule(selection, self.label, self.rate, self.decay, *self.stage, lora=self.lora)
 
 
 _FROZEN = RuleOptions(FROZEN)
@@ -110,16 +113,23 @@ def _wanted(view: View, pieces: Sequence[Sequence[Piece]]) -> Wanted:
     """What trains in each leaf, in a form that is equal for equal effects."""
     wanted = []
     for leaf, held in zip(view.leaves, pieces, strict=True):
-        trained = tuple(p for p in held if p.label != FROZEN and leaf.can_train and leaf.size)
-        wanted.append({RuleOptions(*options): r for options, r in treatment(trained).items()})
+        regions: dict[RuleOptions, list[Region]] = defaultdict(list)
+        for p in held if leaf.can_train and leaf.size else ():
+            if p.label != FROZEN:
+                regions[RuleOptions(p.label, p.stage, p.rate, lora=p.lora)].append(p.region)
+        wanted.append({options: union(found) for options, found in regions.items()})
     return wanted
 
 
 def _agree(first: Wanted, second: Wanted, tolerance: float) -> bool:
+    def order(options: RuleOptions) -> tuple[str, str, Stage, float]:
+        return str(options.lora), options.label, options.stage, options.rate
+
     return all(len(a) == len(b) for a, b in zip(first, second, strict=True)) and all(
-        (x[:2], a[x]) == (y[:2], b[y]) and math.isclose(x.rate, y.rate, rel_tol=tolerance)
+        (x[:2], x.lora, a[x]) == (y[:2], y.lora, b[y])
+        and math.isclose(x.rate, y.rate, rel_tol=tolerance)
         for a, b in zip(first, second, strict=True)
-        for x, y in zip(sorted(a), sorted(b), strict=True)
+        for x, y in zip(sorted(a, key=order), sorted(b, key=order), strict=True)
     )
 
 
@@ -175,7 +185,7 @@ class _Writer:
         for treatments in (
             [decaying, self._treatments] if decaying != self._treatments else [self._treatments]
         ):
-            counts = Counter(options for options in treatments if options.decay is None)
+            counts = Counter(x for x in treatments if x.decay is None and x.lora is None)
             usual = [options for options, _ in counts.most_common(2)]
             for base in dict.fromkeys([_FROZEN, *usual, *(counts.keys() & {RuleOptions(TRAIN)})]):
                 yield base, self._rules(treatments, base)

@@ -11,8 +11,9 @@ from unifreeze.backends.layouts import Stored
 from unifreeze.errors import SpecError, warn
 from unifreeze.importers.spec import Spec
 from unifreeze.planning.declared import declared_outline
-from unifreeze.planning.pieces import Piece, Pieces, treatment
+from unifreeze.planning.pieces import Piece, Pieces
 from unifreeze.planning.plan import SpecLike, bind
+from unifreeze.porting.adapters import fitted_adapters
 from unifreeze.porting.arrays import LayerArray, arrays_alike
 from unifreeze.porting.copies import Copies, with_copies
 from unifreeze.porting.heuristics import is_buffer
@@ -20,6 +21,7 @@ from unifreeze.porting.match import FUSED_ADVICE, pair
 from unifreeze.porting.pools import Pool, listed
 from unifreeze.porting.renames import in_common_terms
 from unifreeze.porting.slices import moved, within
+from unifreeze.regions.grid import union
 from unifreeze.regions.intervals import Box
 from unifreeze.regions.region import Region
 from unifreeze.spec.rules import Rules
@@ -29,6 +31,7 @@ from unifreeze.spec.syntax import (
     TRAIN,
     Change,
     Definition,
+    Lora,
     Rule,
     Stacked,
     Stage,
@@ -42,7 +45,7 @@ from unifreeze.weights.options import Declared
 from unifreeze.weights.rename import Renames
 from unifreeze.weights.select import choose_layouts
 
-Training = tuple[str, Stage, float]
+Training = tuple[str, Stage, float, Lora | None]
 
 # Each rule that is ported by itself costs as much as the whole spec.
 _MAX_KEPT_RULES = 12
@@ -69,9 +72,9 @@ def port(
 ) -> Spec:
     """A spec that does to `target` what `spec` does to `source`, the same architecture.
 
-    Use it to carry a recipe to a model with other names or layouts. Groups, rates, stages and
-    slices are kept. Where the spec tells arrays apart and the models do not show which is which, an
-    error lists them. Only shapes are read.
+    Use it to carry a recipe to a model with other names or layouts. Groups, rates, stages,
+    slices and adapters are kept. Where the spec tells arrays apart and the models do not show which
+    is which, an error lists them. Only shapes are read.
 
     Examples:
         >>> import jax.numpy as jnp, unifreeze
@@ -93,12 +96,15 @@ def port(
     Returns:
         The spec for `target`. If `spec` already means the same there, it comes back as it is.
     """
-    plan = bind(source, spec, source_backend, shapes_only=True)[1]
+    plan = bind(source, spec, source_backend, shapes_only=True, takes_lora=True)[1]
     view = flatten(target, backend).view
-    offered, wanted = arrays_alike(plan.outline, _outlines(view, plan.rules))
+    outlines = _outlines(view, plan.rules)
+    offered, wanted = arrays_alike(plan.outline, outlines)
     both, aside, copies = with_copies(*in_common_terms(offered, wanted, rename))
     bridge = _Bridge(plan.view, view, both, aside, copies, choose_layouts(Outline(view), layouts))
     carried = bridge.carry(plan.pieces)
+    if plan.adapters:
+        carried = carried._replace(pieces=fitted_adapters(plan, outlines[-1], carried.pieces))
     copies.warn_of_training(carried.pieces)
     if (own := carried.under(plan.rules)) is not None:
         carried.warn_of_spare(own)
@@ -160,7 +166,7 @@ class _Bridge(NamedTuple):
     layouts: Mapping[int, Declared]
 
     def carry(self, pieces: Sequence[Pieces]) -> _Carried:
-        by_leaf = [treatment(tuple(p for p in found if p.label != FROZEN)) for found in pieces]
+        by_leaf = list(map(_regions, pieces))
         offered = [*self.both.source, *self.aside.source, *self.copies.source]
         treatments = {array: _treatment(array, by_leaf[array.leaf]) for array in offered}
         pools, spare = pair(*self.both, treatments)
@@ -212,9 +218,21 @@ def _outlines(view: View, rules: Rules) -> list[Outline]:
     return outlines
 
 
+def _regions(pieces: Pieces) -> dict[Training, Region]:
+    found: dict[Training, list[Region]] = defaultdict(list)
+    for piece in pieces:
+        if piece.label != FROZEN:
+            found[piece.label, piece.stage, piece.rate, piece.lora].append(piece.region)
+    return {how: union(regions) for how, regions in found.items()}
+
+
+def _piece(region: Region, how: Training) -> Piece:
+    return Piece(region, *how[:3], lora=how[3])
+
+
 def _treatment(array: LayerArray, regions: Mapping[Training, Region]) -> _Treatment:
     slices = []
-    for how, region in sorted(regions.items()):
+    for how, region in sorted(regions.items(), key=lambda item: repr(item[0])):
         if region.whole:
             return _Treatment(how)
         if boxes := within(array, region):
@@ -253,8 +271,8 @@ def _pieces(
                         f"{listed(list(parts.values()))}. {FUSED_ADVICE}"
                     )
             if found.whole is not None:
-                pieces[target.leaf].append(Piece(target.window, *found.whole))
+                pieces[target.leaf].append(_piece(target.window, found.whole))
             for how, boxes in found.slices:
                 region = moved(boxes, source, target, decider, layouts.get(target.leaf))
-                pieces[target.leaf].append(Piece(region, *how))
+                pieces[target.leaf].append(_piece(region, how))
     return pieces

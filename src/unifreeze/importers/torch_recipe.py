@@ -50,7 +50,13 @@ def param_groups(module: Any, spec: SpecLike, settings: Mapping[str, Any]) -> li
         One dict for each group and rate, with its `params` and options. A tied parameter is in
         one of them, once.
     """
-    flat, plan = bind(module, spec, shapes_only=True)
+    flat, plan = bind(module, spec, shapes_only=True, takes_lora=True)
+    if plan.adapters:
+        raise SpecError(
+            f"'{flat.view.path(next(iter(plan.adapters)))}' has 'lora', and param_groups adds no "
+            "layers to a module. In PyTorch, add the adapters with peft.get_peft_model, and give "
+            "param_groups that model and a spec without 'lora', such as 'train **.{lora_A,lora_B}'."
+        )
     parameters = _parameters(flat, "param_groups")
     for i, region in enumerate(plan.trained):
         if region is not None and i not in parameters:

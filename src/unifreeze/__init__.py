@@ -36,6 +36,7 @@ from unifreeze.train.updates import apply_updates
 from unifreeze.view.leaf import EntryInfo, Statistic
 from unifreeze.weights.export import export
 from unifreeze.weights.peft.export import export_peft
+from unifreeze.weights.peft.importing import import_peft
 from unifreeze.weights.report import TransferReport
 from unifreeze.weights.restore import restore
 from unifreeze.weights.save import save
@@ -78,6 +79,7 @@ __all__ = [
     "from_torch",
     "grad",
     "hold_norms",
+    "import_peft",
     "infer_rename",
     "labels",
     "mask",

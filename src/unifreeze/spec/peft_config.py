@@ -14,6 +14,10 @@ from unifreeze.spec.syntax import Lora
 CONFIG_FILE = "adapter_config.json"
 HEAD = "lm_head"
 """What transformers calls the output layer of a language model."""
+TOKEN_TABLES = ("embed_tokens", "wte", "word_embeddings")
+"""What it calls the embedding of tokens."""
+TIED_NAMES = ("embed_tokens", HEAD)
+"""`ensure_weight_tying` works only if a setting names one of these."""
 
 _LISTS = (list, tuple, set)
 # Each option that is understood, with its default and the types that it may have.
@@ -68,11 +72,14 @@ class PeftConfig:
         return self._options[key]
 
     @property
+    def heads(self) -> tuple[str, ...]:
+        """The names of the heads that train because of the task."""
+        return next((x for task, x in _HEADS_BY_TASK.items() if task == self["task_type"]), ())
+
+    @property
     def saved(self) -> list[str]:
         """The ends of the names of the modules that train whole."""
-        tasks = _HEADS_BY_TASK.items()
-        heads = next((names for task, names in tasks if task == self["task_type"]), ())
-        return [*self["modules_to_save"], *heads]
+        return [*self["modules_to_save"], *self.heads]
 
     @property
     def is_all_linear(self) -> bool:
@@ -93,12 +100,22 @@ class PeftConfig:
             _matches(pattern, module) for pattern in inside_saved
         )
 
-    def targets(self, module: str) -> bool:
-        """Whether it gets an adapter. For `all-linear`, that is if it is a linear layer."""
+    def targets(self, module: str, prefix: str = "") -> bool:
+        """Whether it gets an adapter. For `all-linear`, that is if it is a linear layer.
+
+        PEFT finds a layer's number only under some `prefix`, which the name may lack.
+        """
         targets = self["target_modules"] or ()
         if self.excludes(module) or not (self.is_all_linear or _takes(targets, module)):
             return False
-        return isinstance(targets, str) or module in targets or self._is_in_chosen_layer(module)
+        is_exact = isinstance(targets, str) or module in targets
+        return is_exact or self._is_in_chosen_layer(prefix + module)
+
+    def ties(self, module: str) -> bool:
+        """Whether it is a table or a head that PEFT is told to change alike in both uses."""
+        is_named = ends_with(module, TIED_NAMES) or self.targets(HEAD) or HEAD in self.saved
+        is_one = ends_with(module, (*TOKEN_TABLES, HEAD))
+        return self["ensure_weight_tying"] and is_named and is_one
 
     def lora(self, module: str) -> Lora:
         """Its rank, and the alpha that gives its scale when divided by that."""

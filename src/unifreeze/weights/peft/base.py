@@ -2,12 +2,13 @@
 
 import os
 import re
+from collections import defaultdict
 from pathlib import Path
 from typing import Any, NoReturn
 
 from unifreeze.errors import MismatchError
 from unifreeze.planning.matrices import Matrices
-from unifreeze.spec.peft_config import HEAD, ends_with, read_json
+from unifreeze.spec.peft_config import HEAD, TOKEN_TABLES, ends_with, read_json
 from unifreeze.view.paths import dotted
 from unifreeze.weights.file_array import FileArray
 from unifreeze.weights.files import read_checkpoint
@@ -19,7 +20,6 @@ from unifreeze.weights.peft.tuned import Tuned
 from unifreeze.weights.rename import Renames
 
 _DECODER = re.compile(r"(ForCausalLM|LMHeadModel)$")
-_TOKEN_TABLES = ("embed_tokens", "wte", "word_embeddings")
 _PASS_THE_MODULE = "Pass the module as like; one on the meta device will do."
 
 
@@ -38,10 +38,11 @@ class Base:
         file = Path(like) if isinstance(like, str | os.PathLike) else None
         tree = read_checkpoint(file, ours.model.names) if file else like
         self.model = model = Model(tree, backend, "like")
-        self._ours, self._config, view = ours, _config_beside(file), model.flat.view
+        self._ours, self._config, view = ours, _config_of(like, file), model.flat.view
+        self.pairs: list[Pair] = []
         self._is_module = any(leaf.kind for leaf in view.leaves)
         self._matrices = Matrices(model.outline)
-        self.parts = [part._replace(ties=()) for part in model.parts]
+        self.parts = list(model.parts)
         self.names = [
             value.name if isinstance(value, FileArray) else dotted(view.leaves[leaf].keys)
             for value, leaf in zip(model.values, model.leaves, strict=True)
@@ -52,8 +53,8 @@ class Base:
         for j, leaf in enumerate(model.leaves):
             for alias in view.leaves[leaf].aliases:
                 self._add_use(j, dotted(alias), view.find(alias))
-        self.pairs = ours.paired(self.parts, rename)
-        self._pair_other_uses()
+        self._add_missing_head()
+        self.pairs = self._by_use(ours.paired(model.parts, rename))
         self._refuse_missing_prefix()
 
     def layer(self, j: int) -> Layer:
@@ -78,9 +79,15 @@ class Base:
         is_reversed = len(shape) == 2 and matrix.outputs == (1,) and not matrix.is_table
         return Layer(name, shape, int(is_reversed), is_table=False)
 
-    def is_token_table(self, j: int) -> bool:
+    def can_have_trained_rows(self, j: int) -> bool:
+        """Whether PEFT would share some rows of part `j` with a head exactly if we do."""
+        is_tied = bool(self.other_uses(j))
+        ties = self._config.get("tie_word_embeddings", is_tied and bool(self._config))
+        return self._is_token_table(j) and ties == is_tied
+
+    def _is_token_table(self, j: int) -> bool:
         """Whether it has one of the names that transformers gives the embedding of tokens."""
-        return ends_with(module_of(self.names[j]), _TOKEN_TABLES) and len(self.parts[j].shape) == 2
+        return ends_with(module_of(self.names[j]), TOKEN_TABLES) and len(self.parts[j].shape) == 2
 
     def is_tied_table(self, j: int) -> bool:
         """Whether part `j` is a table that is also an output layer. Doubt is an error."""
@@ -108,8 +115,9 @@ class Base:
             return False
         if self.model.outline.kinds.of(self._nodes[j]) == "embedding":
             return True
-        ours = (self._ours.parts[x.target.part] for x in self.pairs if x.source.part == j)
-        is_ours_a_table = any(part.layout.category == "table" for part in ours)
+        is_ours_a_table = any(
+            self._ours.is_table(x.target) for x in self.pairs if x.source.part == j
+        )
         return is_ours_a_table and not self._is_module and not self.other_uses(j)
 
     def _has_own_head(self, j: int) -> bool:
@@ -122,33 +130,34 @@ class Base:
         return any(map(_DECODER.search, self._config.get("architectures") or ()))
 
     def _add_use(self, j: int, name: str, node: Any) -> None:
-        path = tuple(name.split("."))
-        self.parts.append(self.parts[j]._replace(path=path, names=(path,)))
+        self.parts.append(self.parts[j]._replace(path=tuple(name.split("."))))
         self.names.append(name)
         self.origins.append(j)
         self._nodes.append(node or self._nodes[j])
 
-    def _pair_other_uses(self) -> None:
-        """A use that has no pair of its own gets those of its array, or of the one that it copies.
-
-        transformers leaves a tied head out of its files, so that of a decoder is put back.
-        """
+    def _add_missing_head(self) -> None:
+        """transformers leaves a tied head out of its files, so that of a decoder is put back."""
         if self._is_decoder and f"{HEAD}.weight" not in self.names:
-            j = next(filter(self.is_token_table, self.origins), None)
+            j = next(filter(self._is_token_table, self.origins), None)
             if j is not None and not self._has_own_head(j):
                 self._add_use(j, f"{HEAD}.weight", None)
-        filled = [
-            Pair(x.target, x.source._replace(part=self.origins[x.source.part])) for x in self.pairs
-        ]
-        copies = find_copies(filled, self._ours.parts, self.model)
-        paired = {pair.source.part for pair in self.pairs}
-        self.pairs += [
-            Pair(theirs._replace(part=j), ours)
-            for j, origin in enumerate(self.origins)
-            if j not in paired
-            for ours, theirs in filled
-            if theirs.part == copies.get(origin, origin)
-        ]
+
+    def _by_use(self, pairs: list[Pair]) -> list[Pair]:
+        """Each use gets the pairs of its array, or of the array that it copies.
+
+        Where we have the table and the head apart, it gets only those of its own kind.
+        """
+        copies = find_copies([Pair(*pair[::-1]) for pair in pairs], self._ours.parts, self.model)
+        arrays = [copies.get(origin, origin) for origin in self.origins]
+        by_array, found = defaultdict(list), []
+        for pair in pairs:
+            by_array[pair.source.part].append(pair)
+        for j, array in enumerate(arrays):
+            own = by_array[array]
+            if arrays.count(array) > 1:
+                own = [x for x in own if self._ours.is_table(x.target) == self._is_table(j)] or own
+            found += [Pair(theirs._replace(part=j), ours) for theirs, ours in own]
+        return found
 
     def _refuse_missing_prefix(self) -> None:
         bare = next((name for name in self.names if re.match(r"(h|layers)\.0\.", name)), None)
@@ -159,7 +168,11 @@ class Base:
             )
 
 
-def _config_beside(file: Path | None) -> dict[str, Any]:
-    config = file and (file if file.is_dir() else file.parent) / "config.json"
-    found = read_json(config) if config and config.is_file() else {}
+def _config_of(like: Any, file: Path | None) -> dict[str, Any]:
+    """What transformers says of the model. A module shows all by itself but for one setting."""
+    if file is None:
+        ties = getattr(getattr(like, "config", None), "tie_word_embeddings", False)
+        return {"tie_word_embeddings": ties}
+    config = (file if file.is_dir() else file.parent) / "config.json"
+    found = read_json(config) if config.is_file() else {}
     return found if isinstance(found, dict) else {}

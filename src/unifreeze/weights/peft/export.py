@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from unifreeze.errors import CheckpointError
-from unifreeze.spec.peft_config import CONFIG_FILE, HEAD, ends_with, modules_around
+from unifreeze.spec.peft_config import CONFIG_FILE, TIED_NAMES, ends_with, modules_around
 from unifreeze.weights import writing
 from unifreeze.weights.options import Declared
-from unifreeze.weights.pairing.pieces import unpaired
+from unifreeze.weights.pairing.pieces import overlapping, unpaired
 from unifreeze.weights.peft.base import Base, refuse
 from unifreeze.weights.peft.layers import PREFIX, WEIGHTS_FILE, Layer, Update, added
 from unifreeze.weights.peft.links import Link, link
@@ -83,7 +83,7 @@ def export_peft(
         **_lora_options(updates, modules_around(base.names)),
         **saved.options,
     }
-    if any(ends_with(name, [HEAD, "embed_tokens"]) for name in (*tied, *saved.tied)):
+    if any(ends_with(name, TIED_NAMES) for name in (*tied, *saved.tied)):
         config["ensure_weight_tying"] = True  # For other names PEFT would warn, and not tie them.
     with writing.draft_folder(folder, [WEIGHTS_FILE, CONFIG_FILE]) as draft:
         named = [_tensor(PREFIX + name, x) for name, x in (tensors | saved.tensors).items()]
@@ -108,6 +108,12 @@ def _updates(ours: Tuned, base: Base) -> tuple[dict[Layer, Update], list[str]]:
     """That of each layer of the base, and the names of the layers that are tied."""
     needed = {pair.source.part for pair in base.pairs if ours.has_adapter(pair.target)}
     layers = {j: base.layer(j) for j in sorted(needed)}
+    sources = Counter(pair.source for pair in base.pairs if pair.source.part in needed)
+    if twice := [x for x, count in sources.items() if count > 1] + overlapping(base.parts, sources):
+        refuse(
+            f"'{twice[0].text(base.parts)}' of like has filled several arrays of the model, so "
+            "PEFT has no place for an adapter on one of them."
+        )
     links: dict[Layer, list[Link]] = defaultdict(list)
     for conversion in ours.conversions(base.pairs, base.parts, needed):
         if ours.has_adapter(conversion.target):
@@ -125,7 +131,7 @@ def _updates(ours: Tuned, base: Base) -> tuple[dict[Layer, Update], list[str]]:
 
 
 def _lora_options(updates: Mapping[Layer, Update], modules: Sequence[str]) -> dict[str, Any]:
-    sizes = {x.name: (y.rank, _plain(y.scale * y.rank)) for x, y in updates.items()}
+    sizes = {x.name: (y.rank, _plain(y.alpha)) for x, y in updates.items()}
     experts = {name: size for name, size in sizes.items() if _EXPERT.search(name)}
     [((rank, alpha), _)] = Counter((experts or sizes).values()).most_common(1)
     targets = _targets(list(sizes), modules)
@@ -160,8 +166,6 @@ def _ends(name: str) -> list[str]:
 
 
 def _plain(alpha: float) -> float:
-    """Without the rounding of a division, and a whole number where it is one."""
-    alpha = float(f"{alpha:.14g}")
     return int(alpha) if alpha.is_integer() else alpha
 
 

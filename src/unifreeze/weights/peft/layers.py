@@ -27,6 +27,14 @@ class Update(NamedTuple):
     def rank(self) -> int:
         return len(self.b)
 
+    @property
+    def alpha(self) -> float:
+        """Without the rounding of the division that gave the scale."""
+        return float(f"{self.scale * self.rank:.14g}")
+
+    def equals(self, other: "Update") -> bool:
+        return all(map(np.array_equal, self, other))
+
     def turned(self) -> "Update":
         """That of the transposed matrix."""
         return Update(self.b.T, self.a.T, self.scale)

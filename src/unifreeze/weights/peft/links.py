@@ -54,7 +54,8 @@ def link(layer: Layer, conversion: Conversion, theirs: Sequence[ModelArray], our
     inputs, outputs = (matrix.inputs, matrix.outputs)[:: -1 if is_turned else 1]
 
     def counted(points: _Points, axes: tuple[int, ...]) -> np.ndarray:
-        return np.ravel_multi_index(tuple(points[list(axes)]), [shape[axis] for axis in axes])
+        lengths = [shape[axis] for axis in axes]
+        return np.asarray(np.ravel_multi_index(tuple(points[list(axes)]), lengths))
 
     if not source.layers:
         own = source.shape(theirs)

@@ -56,7 +56,7 @@ def _moved_statistics(ours: Tuned, base: Base) -> set[int]:
     return {
         j
         for j, values in _values(ours, base, known).items()
-        if not np.allclose(*(x.astype("float32") for x in (values, _own(base, j))), 1e-6, 1e-8)
+        if not np.allclose(values.astype("float32"), _own(base, j).astype("float32"), rtol=1e-6)
     }
 
 
@@ -68,9 +68,9 @@ def _trained_rows(ours: Tuned, base: Base, changed: set[int]) -> dict[int, list[
         if (
             region is not None
             and j in changed
-            and base.is_token_table(j)
+            and base.can_have_trained_rows(j)
             and (theirs, own) == (Piece(j), Piece(own.part))
-            and ours.parts[own.part].layout.category == "table"
+            and ours.is_table(own)
             and region.cut_axes == (0,)
         ):
             found[j] = sorted(x for box in region.boxes for x in positions(box[0]).tolist())

@@ -87,6 +87,9 @@ class Tuned:
             raise MismatchError("\n\n".join([start, *(of(wanted)[1] or problems)]))
         return found
 
+    def is_table(self, piece: pieces.Piece) -> bool:
+        return self.parts[piece.part].layout.category == "table"
+
     def trains_directly(self, piece: pieces.Piece) -> bool:
         region = self.direct.get(piece.part)
         return region is not None and bool(overlap(region, piece.region(self.parts)))

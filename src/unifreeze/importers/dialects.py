@@ -6,6 +6,7 @@ from typing import Any
 
 from unifreeze.errors import SpecError, warn
 from unifreeze.importers.jax_tools import TrainedSlice, apax, big_vision, maxtext, octo
+from unifreeze.importers.peft import peft
 from unifreeze.importers.torch_tools import axolotl, llama_factory
 from unifreeze.planning.pieces import Piece
 from unifreeze.regions.grid import Pick, region_of
@@ -14,9 +15,10 @@ from unifreeze.spec_writer.writer import write_spec
 from unifreeze.view.outline import Outline
 from unifreeze.view.view import View
 
-DIALECTS: dict[str, Callable[[Any, Outline], list[TrainedSlice]]] = {
+_FREEZING: dict[str, Callable[[Any, Outline], list[TrainedSlice]]] = {
     read.__name__: read for read in (big_vision, octo, maxtext, apax, axolotl, llama_factory)
 }
+DIALECTS = (*_FREEZING, "peft")
 
 
 def translate(name: str, setting: Any, view: View) -> Rules:
@@ -26,8 +28,10 @@ def translate(name: str, setting: Any, view: View) -> Rules:
         raise SpecError(
             "the model has no floating-point parameters. The order is name, setting, params."
         )
+    if name == "peft":
+        return write_spec(view, peft(setting, Outline(view)))
     by_leaf: dict[int, list[TrainedSlice]] = defaultdict(list)
-    for trained in DIALECTS[name](setting, Outline(view)):
+    for trained in _FREEZING[name](setting, Outline(view)):
         by_leaf[trained.leaf].append(trained)
     if not by_leaf:
         warn(f"this {name} setting trains nothing.")

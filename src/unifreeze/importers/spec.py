@@ -127,9 +127,10 @@ class Spec(Rules):
             train head
 
         Args:
-            name: `big_vision`, `octo`, `maxtext`, `apax`, `axolotl` or `llama_factory`.
+            name: `big_vision`, `octo`, `maxtext`, `apax`, `axolotl`, `llama_factory` or `peft`.
             setting: The value in that tool's configuration. For MaxText and LLaMA-Factory, which
-                have several, it may be a dict of them.
+                have several, it may be a dict of them. For PEFT it is a `LoraConfig`, its dict,
+                or the path of an adapter's folder or of its `adapter_config.json`.
             params: The model, in any framework. Only its shapes are read.
             backend: The framework of plain dicts, in place of a guess.
 

@@ -13,6 +13,7 @@ from unifreeze.cli.outcome import Exit, Failure
 from unifreeze.errors import MissingExtraError, import_extra, warn
 from unifreeze.importers.jax_tools import MAXTEXT_DEFAULTS
 from unifreeze.importers.torch_tools import LLAMA_FACTORY_DEFAULTS
+from unifreeze.spec.peft_config import CONFIG_FILE
 
 Config = dict[Any, Any]
 
@@ -41,6 +42,8 @@ _HINTS = {
 
 def read_setting(dialect: str, path: str) -> Any:
     """What `Spec.from_dialect` takes, out of the whole configuration."""
+    if dialect == "peft":
+        return _read(Path(path, CONFIG_FILE) if Path(path).is_dir() else Path(path))
     config = _read(Path(path))
     parent, key = _KEYS[dialect]
     nested = config.get(parent)

@@ -238,7 +238,7 @@ class _Writer:
         if len({options.rate for options in treatments}) < 3:
             return treatments
         for number, run in enumerate(self._subtrees.runs):
-            for (label, stage), rates in _rates_by_block(run, self._treatments).items():
+            for kind, rates in _rates_by_block(run, self._treatments).items():
                 *earlier, last = sorted(rates)
                 if len(earlier) < 2:
                     continue
@@ -249,8 +249,8 @@ class _Writer:
                 if decay == 1 or len(fits) < 3:
                     continue
                 for atom, i in run.position.items():
-                    if i in fits and treatments[atom] == RuleOptions(label, stage, rates[i]):
-                        treatments[atom] = RuleOptions(label, stage, rates[last], decay, number)
+                    if i in fits and treatments[atom] == kind._replace(rate=rates[i]):
+                        treatments[atom] = kind._replace(rate=rates[last], decay=decay, run=number)
         return treatments
 
 
@@ -263,12 +263,12 @@ def _decayed(rate: float, decay: float, distance: int) -> float:
 
 def _rates_by_block(
     run: BlockRun, treatments: list[RuleOptions]
-) -> dict[tuple[str, Stage], dict[int, float]]:
-    """For each group and stage, the usual rate in each block."""
+) -> dict[RuleOptions, dict[int, float]]:
+    """For each group, stage and adapter, the usual rate in each block."""
     counts = Counter((i, treatments[atom]) for atom, i in run.position.items())
-    rates: dict[tuple[str, Stage], dict[int, float]] = defaultdict(dict)
+    rates: dict[RuleOptions, dict[int, float]] = defaultdict(dict)
     for (i, options), _ in counts.most_common():
-        rates[options.label, options.stage].setdefault(i, options.rate)
+        rates[options._replace(rate=1.0)].setdefault(i, options.rate)
     return rates
 
 

@@ -272,6 +272,25 @@ def test_port_carries_adapters():
     assert "inputs" not in str(unifreeze.port("train head lora 2 inputs [0]", model(), base()))
 
 
+def test_port_keeps_the_decay_of_adapters():
+    ported = unifreeze.port(
+        "train layers lora 2 decay 0.5", model(), base(), rename={"layers": "h"}
+    )
+    assert str(ported).endswith(" lora 2 decay 0.5") and len(ported.rules) == 1
+
+
+def test_a_tied_head_does_not_hide_the_prefix_of_the_other_names(tmp_path):
+    table, setting = random(10, 4), {"r": 2, "target_modules": ["embed_tokens", "lm_head"]}
+    a, b = random(2, 10), random(4, 2)
+    tensors = {"model.embed_tokens.lora_embedding_A": a, "model.embed_tokens.lora_embedding_B": b}
+    tensors |= {"lm_head.lora_A.weight": b.T.copy(), "lm_head.lora_B.weight": a.T.copy()}
+    save_file({f"base_model.model.{k}": x for k, x in tensors.items()}, tmp_path / WEIGHTS)
+    (tmp_path / CONFIG).write_text(json.dumps(setting))
+    halves = halves_of({"embed_tokens": {"embedding": table}}, "train ** lora 2 alpha 8")
+    factors = unifreeze.import_peft(tmp_path, halves)[0]["embed_tokens"]["embedding"]
+    assert_same(factors, {"lora_a": a.T, "lora_b": b.T})
+
+
 def test_port_does_not_adapt_a_part_of_a_fused_layer():
     apart = {"q.weight": random(3, 4), "k.weight": random(3, 4)}
     fused, rename = {"qk": {"kernel": random(4, 6)}}, {"q": "qk[:3]", "k": "qk[3:]"}

@@ -226,6 +226,9 @@ def test_experts_go_to_peft_under_the_names_of_the_checkpoint(tmp_path):
     some = blank(params, "train blocks[1].mlp.experts lora 2")
     with pytest.raises(MismatchError, match="all the experts of all layers"):
         unifreeze.export_peft(folder, some, base, rename=rename)
+    routers = blank(params, "train blocks.attn.q lora 1; train blocks.mlp.router")
+    with pytest.raises(MismatchError, match="would not find it among the fused experts"):
+        unifreeze.export_peft(folder, routers, base, rename=rename)
 
 
 @functools.cache

@@ -40,7 +40,7 @@ class Base:
         self.model = model = Model(tree, backend, "like")
         self._ours, self._config, view = ours, _config_of(like, file), model.flat.view
         self.pairs: list[Pair] = []
-        self._is_module = any(leaf.kind for leaf in view.leaves)
+        self.is_module = any(leaf.kind for leaf in view.leaves)
         self._matrices = Matrices(model.outline)
         self.parts = list(model.parts)
         self.names = [
@@ -61,7 +61,7 @@ class Base:
         """The layer whose weight is part `j`. It is an error if PEFT cannot adapt that."""
         name, shape, node = module_of(self.names[j]), self.parts[j].shape, self._nodes[j]
         leaf = self.model.flat.view.leaf(node)
-        if not self.names[j].endswith(".weight") or (self._is_module and not leaf.info.axes):
+        if not self.names[j].endswith(".weight") or (self.is_module and not leaf.info.axes):
             refuse(
                 f"'{self.names[j]}' has an adapter, and is not the weight of a linear layer, a "
                 "convolution or a table. For experts that the module has fused, pass its "
@@ -92,7 +92,7 @@ class Base:
     def is_tied_table(self, j: int) -> bool:
         """Whether part `j` is a table that is also an output layer. Doubt is an error."""
         if not (uses := self.other_uses(j)):
-            if self._is_table(j) and not (self._is_module or self._has_own_head(j)):
+            if self._is_table(j) and not (self.is_module or self._has_own_head(j)):
                 refuse(
                     f"'{self.names[j]}' trains, and like does not show whether other layers use "
                     f"this table too. {_PASS_THE_MODULE}"
@@ -118,7 +118,7 @@ class Base:
         is_ours_a_table = any(
             self._ours.is_table(x.target) for x in self.pairs if x.source.part == j
         )
-        return is_ours_a_table and not self._is_module and not self.other_uses(j)
+        return is_ours_a_table and not self.is_module and not self.other_uses(j)
 
     def _has_own_head(self, j: int) -> bool:
         others = (k for k, x in enumerate(self.parts) if k != j and x.shape == self.parts[j].shape)

@@ -11,11 +11,18 @@ from typing import Any
 import numpy as np
 
 from unifreeze.errors import CheckpointError
-from unifreeze.spec.peft_config import CONFIG_FILE, TIED_NAMES, ends_with, modules_around
+from unifreeze.spec.peft_config import (
+    CONFIG_FILE,
+    TIED_NAMES,
+    PeftConfig,
+    ends_with,
+    modules_around,
+)
 from unifreeze.weights import writing
 from unifreeze.weights.options import Declared
 from unifreeze.weights.pairing.pieces import overlapping, unpaired
 from unifreeze.weights.peft.base import Base, refuse
+from unifreeze.weights.peft.experts import check_mixtures, in_mixtures
 from unifreeze.weights.peft.layers import PREFIX, WEIGHTS_FILE, Layer, Update, added
 from unifreeze.weights.peft.links import Link, link
 from unifreeze.weights.peft.saved_modules import saved_modules
@@ -24,8 +31,6 @@ from unifreeze.weights.rename import Renames
 from unifreeze.weights.report import listed
 from unifreeze.weights.tensor_file import Tensor, write_tensors
 from unifreeze.weights.values.tiles import whole
-
-_EXPERT = re.compile(r"\.experts\.\d+\.")
 
 
 def export_peft(
@@ -74,17 +79,19 @@ def export_peft(
             "loaded the model, and for new layers a like that has them."
         )
     updates, tied = _updates(ours, base)
-    saved = saved_modules(ours, base, [layer.name for layer in updates])
+    adapted, checkpoint = [layer.name for layer in updates], [] if base.is_module else base.names
+    saved, experts = saved_modules(ours, base, adapted), in_mixtures(adapted, checkpoint)
     tensors = {k: x for layer, update in updates.items() for k, x in layer.tensors(update).items()}
     config = {
         "peft_type": "LORA",
         "base_model_name_or_path": getattr(like, "name_or_path", None) or None,
         "inference_mode": True,
-        **_lora_options(updates, modules_around(base.names)),
+        **_lora_options(updates, modules_around(base.names), experts),
         **saved.options,
     }
     if any(ends_with(name, TIED_NAMES) for name in (*tied, *saved.tied)):
         config["ensure_weight_tying"] = True  # For other names PEFT would warn, and not tie them.
+    check_mixtures(PeftConfig(config), experts, in_mixtures(saved.tensors, checkpoint))
     with writing.draft_folder(folder, [WEIGHTS_FILE, CONFIG_FILE]) as draft:
         named = [_tensor(PREFIX + name, x) for name, x in (tensors | saved.tensors).items()]
         write_tensors(draft / WEIGHTS_FILE, named, {"format": "pt"})
@@ -130,20 +137,14 @@ def _updates(ours: Tuned, base: Base) -> tuple[dict[Layer, Update], list[str]]:
     return updates, [layer.name for j, layer in layers.items() if base.is_tied_table(j)]
 
 
-def _lora_options(updates: Mapping[Layer, Update], modules: Sequence[str]) -> dict[str, Any]:
+def _lora_options(
+    updates: Mapping[Layer, Update], modules: Sequence[str], experts: Sequence[str]
+) -> dict[str, Any]:
     sizes = {x.name: (y.rank, _plain(y.alpha)) for x, y in updates.items()}
-    experts = {name: size for name, size in sizes.items() if _EXPERT.search(name)}
-    [((rank, alpha), _)] = Counter((experts or sizes).values()).most_common(1)
-    targets = _targets(list(sizes), modules)
-    last_names = {name.rpartition(".")[2] for name in experts}
-    if len(set(experts.values())) > 1 or not all(x in list(targets) for x in last_names):
-        refuse(
-            "transformers fuses experts as it loads them, and PEFT follows it only if all the "
-            "experts of all layers have adapters of one rank and alpha."
-        )
+    [((rank, alpha), _)] = Counter(sizes[name] for name in experts or sizes).most_common(1)
     exactly = {name: f"^{re.escape(name)}" for name in sizes}
     return {
-        "target_modules": targets,
+        "target_modules": _targets(list(sizes), modules),
         "r": rank,
         "lora_alpha": alpha,
         "rank_pattern": {exactly[name]: x for name, (x, _) in sizes.items() if x != rank},

@@ -58,6 +58,10 @@ class Folder:
             _typed(part, self.updates[j][0]) if j in self.updates else part
             for j, part in enumerate(self.model.parts)
         ]
+        for j, name in numbered:
+            if module_of(name) == HEAD:
+                # As with a tied head in the base, the other names keep the prefix that they share.
+                self.parts[j] = self.parts[j]._replace(purpose="extra")
 
     def own_entries(self, rename: Renames | None) -> dict[str, list[str]]:
         """Those of a `rename` for the whole base that apply to what is here."""

@@ -34,8 +34,10 @@ def read_saved(folder: Folder, ours: Tuned, pairs: Sequence[Pair]) -> dict[int, 
     assembly = Assembly(Arrays(folder.parts, folder.model.arrays.get), ours.parts)
     filling, changed, differing = by_target(conversions), {}, []
     for i in sorted({*filling, *rows}):
-        own = ours.arrays.get(i)
-        values = np.array(assembly.array(i, filling.get(i, []), own, dtype=own.dtype).read())
+        is_whole = i in ours.direct and ours.direct[i].whole and i not in rows
+        own = None if is_whole else ours.arrays.get(i)
+        dtype = own.dtype if own else ours.pairs[i].trained.dtype
+        values = np.array(assembly.array(i, filling.get(i, []), own, dtype=dtype).read())
         if i in rows:
             _put_rows(values, *folder.rows[rows[i]], ours, i)
         if ours.parts[i].statistic and i not in ours.direct:

@@ -230,6 +230,8 @@ def test_a_module_as_like_gives_what_save_pretrained_writes(device, tmp_path):
         like = type(module)(module.config)
     unifreeze.export(exported, params, like, rename=twins.LLAMA)
     twins.assert_same_bits(twins.tensors_in(exported), twins.tensors_in(saved))
+    unifreeze.export(tmp_path / "of_dict", params, dict(module.state_dict()), rename=twins.LLAMA)
+    assert twins.tensors_in(tmp_path / "of_dict").keys() == twins.tensors_in(saved).keys()
 
     module.config.save_pretrained(exported)
     loaded = twins.load(exported)

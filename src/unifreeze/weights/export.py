@@ -259,7 +259,7 @@ def _unfilled(paths: Sequence[str], unused: Sequence[str]) -> str:
 
 
 def _tensor(like: Model, j: int, array: LazyArray, advance: Advance) -> Tensor:
-    value, leaf = like.values[j], like.flat.view.leaves[like.leaves[j]]
+    value = like.values[j]
 
     def parts() -> Iterator[tuple[Tile, np.ndarray]]:
         for tile in array.layers(like.parts[j].layer_axis):
@@ -267,5 +267,14 @@ def _tensor(like: Model, j: int, array: LazyArray, advance: Advance) -> Tensor:
             advance(values.nbytes)
             del values
 
-    name = value.name if isinstance(value, FileArray) else dotted(leaf.keys)
+    name = value.name if isinstance(value, FileArray) else _name_of(like, like.leaves[j])
     return Tensor(name, array.shape, array.dtype, parts)
+
+
+def _name_of(like: Model, i: int) -> str:
+    """A table that is tied to a head is written once, and loaders look for the table."""
+    view = like.flat.view
+    paths = view.paths_of(view.node(i))
+    table = next((node for node in paths if like.outline.kinds.of(node) == "embedding"), paths[0])
+    own = view.leaves[i].keys if table is paths[0] else tuple(x.own for x in table.lineage()[1:])
+    return dotted(own)

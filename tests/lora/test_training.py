@@ -326,6 +326,6 @@ def test_a_tied_nnx_table_is_adapted_in_both_uses_beside_changing_state():
     trainable, frozen = halves(model, "train embed lora 2")
     step = jax.value_and_grad(unifreeze.on_parts(Tied.__call__, with_state=True), has_aux=True)
     (value, state), _ = jax.jit(step)(trainable, frozen, nnx.state(model, nnx.BatchStat), ids)
-    factors = trainable["embed"]["embedding"].get_value()
+    factors = nnx.to_pure_dict(trainable)["embed"]["embedding"]
     model.embed.embedding[...] += factors["lora_a"] @ factors["lora_b"]
     assert_close((value, state), (model(ids), nnx.state(model, nnx.BatchStat)))

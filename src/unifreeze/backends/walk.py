@@ -1,6 +1,6 @@
 """Opening a tree all the way down, through whichever backends own its containers."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -29,6 +29,26 @@ class Visit(NamedTuple):
     """Whether a wrapper above it marks it as fixed."""
 
 
+class Several(NamedTuple):
+    """A dict to put in the place of one leaf. If the leaf is in a box, each value gets such a box."""
+
+    values: dict[str, Any]
+    axis_names: Mapping[str, tuple[Hashable, ...]]
+    """For those whose boxes name other axes than the leaf's does."""
+
+    def boxed(self, box: Callable[[list[Any]], Any]) -> "Several":
+        active = ActiveBackends()
+
+        def own(key: str) -> Any:
+            node = box([self.values[key]])
+            owner, names = active.owner(node), self.axis_names.get(key)
+            if owner and names and active.axis_names(node):
+                return owner.with_axis_names(node, names)
+            return node
+
+        return self._replace(values={key: own(key) for key in self.values})
+
+
 @dataclass(frozen=True, eq=False)
 class Structure:
     """A tree without its leaves. Two readings of one model give equal ones."""
@@ -38,6 +58,8 @@ class Structure:
     """Set if the container cannot stand in for itself in JAX's tree functions."""
     children: "tuple[Structure | int | None, ...]"
     """`None` stands for the next leaf, and a number for that earlier leaf once more."""
+    is_box: bool = False
+    """Whether it holds one thing, and vanishes from that one's path."""
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Structure) and self._compared == other._compared
@@ -57,9 +79,13 @@ class Structure:
         inner = (child for child in self.children if isinstance(child, Structure))
         return self.as_pytree is None and all(child.is_pytree for child in inner)
 
+    @property
+    def has_boxes(self) -> bool:
+        return self.is_box or any(x.has_boxes for x in self.children if isinstance(x, Structure))
+
     def fill(self, values: Iterator[Any], *, as_pytree: bool = False) -> Any:
         """The tree with these leaves."""
-        return self._fill(values, [], as_pytree)
+        return _plain(self._fill(values, [], as_pytree))
 
     def _fill(self, values: Iterator[Any], earlier: list[Any], as_pytree: bool) -> Any:
         parts = []
@@ -70,7 +96,14 @@ class Structure:
             if child is None:
                 earlier.append(next(values))
             parts.append(earlier[-1 if child is None else child])
-        return (self.as_pytree if as_pytree and self.as_pytree else self.rebuild)(parts)
+        rebuild = self.as_pytree if as_pytree and self.as_pytree else self.rebuild
+        if self.is_box and isinstance(parts[0], Several):
+            return parts[0].boxed(rebuild)
+        return rebuild(list(map(_plain, parts)))
+
+
+def _plain(part: Any) -> Any:
+    return part.values if type(part) is Several else part
 
 
 @dataclass(frozen=True)
@@ -124,7 +157,8 @@ class Walk:
         as_pytree = contents.as_pytree
         if owner is not None and as_pytree is None and self._is_leaf(node):
             as_pytree = _ByKeys(tuple(".".join(map(str, e.keys)) for e in contents.entries))
-        return Structure(contents.rebuild, as_pytree, tuple(children))
+        is_box = [entry.keys for entry in contents.entries] == [()]
+        return Structure(contents.rebuild, as_pytree, tuple(children), is_box)
 
     def _add_leaf(self, place: Visit) -> int | None:
         """Gives the position of the earlier leaf that this one is tied to, if there is one."""

@@ -3,9 +3,11 @@
 Users pickle these with the frozen half, and the names of the factors are in their checkpoints.
 """
 
+import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from unifreeze.backends.walk import Several
 from unifreeze.errors import SpecError
 from unifreeze.planning.matrices import Matrices, Matrix
 from unifreeze.planning.pieces import Piece, Pieces, adaptation
@@ -74,6 +76,15 @@ class Adapters(NamedTuple):
     def size(self) -> int:
         """How many elements all the factors have."""
         return sum(self.factor_size(adapter.region, adapter.rank) for adapter in self.each)
+
+
+def in_place_of(leaf: Leaf, adapters: Adapters, values: dict[str, Any]) -> Several:
+    """What stands for an adapted leaf in the trainable half, with `values` for `adapters.names`."""
+    names = leaf.info.axis_names
+    names = (None,) * (len(leaf.shape) - len(names)) + names if names else ()
+    of_factors = adapters.matrix.for_factors(names, leaf.shape) if names else ()
+    pairs = (zip(adapter.names, of_factors, strict=False) for adapter in adapters.each)
+    return Several(values, dict(itertools.chain(*pairs)))
 
 
 def adapters_of(matrices: Matrices, node: Node, pieces: Pieces) -> Adapters:

@@ -77,17 +77,9 @@ def _merged(array: Any, a: Any, b: Any, adapter: Adapter, matrix: Matrix) -> Any
 
 def factor_shardings(
     sharding: NamedSharding, region: Region, matrix: Matrix
-) -> tuple[NamedSharding, NamedSharding]:
-    """Those of `a` and `b` for an array with `sharding`. The rank is never split.
-
-    Where several axes join into one, the join is split as the first of them is.
-    """
+) -> list[NamedSharding]:
+    """Those of `a` and `b`, for the layers in `region` of an array with `sharding`."""
     shape = region.joined_shape
     spec = (*sharding.spec, *[None] * len(shape))
-    layers = [dividing(spec[axis], shape[axis], sharding.mesh.shape) for axis in matrix.layers]
-    inputs, outputs = (
-        next((spec[axis] for axis in axes if shape[axis] > 1), None)
-        for axes in (matrix.inputs, matrix.outputs)
-    )
-    of_a, of_b = PartitionSpec(*layers, inputs, None), PartitionSpec(*layers, None, outputs)
-    return sharding.update(spec=of_a), sharding.update(spec=of_b)
+    fitted = [dividing(x, n, sharding.mesh.shape) for x, n in zip(spec, shape, strict=False)]
+    return [sharding.update(spec=PartitionSpec(*x)) for x in matrix.for_factors(fitted, shape)]

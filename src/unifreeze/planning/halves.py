@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from unifreeze.backends.flat import flatten
-from unifreeze.backends.walk import Structure
+from unifreeze.backends.walk import Several, Structure
 from unifreeze.errors import SpecError
 from unifreeze.planning.adapters import SLICE, Adapters
 from unifreeze.planning.eight_bits import EightBits
@@ -72,7 +72,10 @@ class Rounded:
 )
 @dataclass(frozen=True)
 class Remainder:
-    """The frozen half of a model that JAX's tree functions would damage, such as an NNX module."""
+    """The frozen half of a model that JAX's tree functions would damage, such as an NNX module.
+
+    It also serves where the trainable half has another structure, with a box for each factor.
+    """
 
     values: list[Any]
     shell: Structure
@@ -224,7 +227,10 @@ class Halves:
         self.pairs = [Pair(None, rest, ()) for rest in frozen.values]
         for i, (keys, trained) in zip(frozen.holes, found, strict=True):
             if isinstance(frozen.values[i], Adapted):
-                trained, keys = {**(self.pairs[i].trained or {}), keys[-1].key: trained}, keys[:-1]
+                earlier = self.pairs[i].trained or {}
+                name = frozen.values[i].adapters.names[len(earlier)]
+                depth = max(n for n, key in enumerate(keys) if getattr(key, "key", None) == name)
+                trained, keys = earlier | {name: trained}, keys[:depth]
             self.pairs[i] = Pair(trained, frozen.values[i], keys)
         self.rebuild = lambda values: frozen.shell.fill(iter(values))
 
@@ -250,7 +256,7 @@ class Halves:
 
 def holes_at(i: int, rest: Any) -> Any:
     """`i` in the place of each array that the trainable half has beside `rest`."""
-    return dict.fromkeys(rest.adapters.names, i) if isinstance(rest, Adapted) else i
+    return Several(dict.fromkeys(rest.adapters.names, i), {}) if isinstance(rest, Adapted) else i
 
 
 def are_halves(value: Any) -> bool:

@@ -3,7 +3,8 @@
 import functools
 import math
 import re
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, NamedTuple
 
 from unifreeze.backends.layouts import layer_by_name
 from unifreeze.backends.registry import backend_named
@@ -17,6 +18,7 @@ Axes = tuple[int, ...]
 
 _TAKES_WIDTH = re.compile(r"(?<![a-z])(?:w?(?:q|k|v|kv|qkv)|query|key|value)(?![a-z])", re.I)
 _GIVES_WIDTH = re.compile(r"(?<![a-z])(?:w?o|out|output|attn_vec)(?![a-z])", re.I)
+_ROUTER = re.compile(r"rout|gat(?:e|ing)", re.I)
 _EXPERTS = re.compile(r"(?<!shared_)expert|moe", re.I)
 
 
@@ -29,6 +31,22 @@ class Matrix(NamedTuple):
     """A convolution's window comes first here, however it is stored. A table's are its rows."""
     outputs: Axes
     is_table: bool = False
+    guessed: Literal["layers", "heads"] | None = None
+    """What a spare axis was taken for, if only names and shapes said so."""
+
+    def for_factors(
+        self, names: Sequence[Any], shape: tuple[int, ...]
+    ) -> tuple[tuple[Any, ...], ...]:
+        """From a name for each axis of the array, such as its sharding, those for `a` and `b`.
+
+        The rank has `None`. Axes that join into one go by the first of them.
+        """
+        layers = [names[axis] for axis in self.layers]
+        inputs, outputs = (
+            next((names[axis] for axis in axes if shape[axis] > 1), None)
+            for axes in (self.inputs, self.outputs)
+        )
+        return (*layers, inputs, None), (*layers, None, outputs)
 
     def sizes(self, shape: tuple[int, ...]) -> tuple[int, int]:
         """How many inputs and how many outputs one matrix has, in an array of this shape."""
@@ -77,7 +95,7 @@ class Matrices:
         return first
 
     def likeliest(self, node: Node) -> Matrix:
-        """A reading, for uses in which a wrong one does no harm."""
+        """A reading even where there is doubt, for uses in which any gives a right result."""
         return self._readings(node)[0]
 
     def stacks(self, node: Node) -> list[Stack]:
@@ -86,9 +104,11 @@ class Matrices:
         return [*stacks, *in_doubt[:1]]
 
     def _declared(self, node: Node, inputs: Axes) -> Matrix:
-        shape = self._view.leaf(node).shape
-        sure = {x.axis % len(shape) for x in self.stacks(node) if not _may_be_heads(x)}
-        own = [axis for axis in range(len(shape)) if axis not in sure]
+        """Where a guess at layers leaves no choice of inputs, the spec has overruled that guess."""
+        shape, layers = self._view.leaf(node).shape, self._layer_axes(node)
+        if len(shape) - len(layers) == 2:
+            layers = _without(layers, self._guessed_axes(node))
+        own = _without(range(len(shape)), layers)
         if max(inputs) >= len(own) or len(inputs) == len(own):
             raise SpecError(
                 f"'inputs {list(inputs)}' does not fit '{node}', which is "
@@ -96,7 +116,7 @@ class Matrices:
                 "at least one for the outputs."
             )
         taken = tuple(own[i] for i in inputs)
-        return Matrix(tuple(sorted(sure)), taken, _without(own, taken), self._is_table(node))
+        return Matrix(layers, taken, _without(own, taken), self._is_table(node))
 
     def _readings(self, node: Node) -> list[Matrix]:
         leaf = self._view.leaf(node)
@@ -108,46 +128,67 @@ class Matrices:
             return [_by_roles(layers, own, leaf.info.axes)]
         if len(own) == 2:
             inputs, outputs = own[::-1] if self._has_outputs_first(node, own) else own
-            return [Matrix(layers, (inputs,), (outputs,))]
+            is_guess = not set(layers).isdisjoint(self._guessed_axes(node))
+            return [Matrix(layers, (inputs,), (outputs,), guessed="layers" if is_guess else None)]
         if self._is_convolution(node, own):
             return [_by_roles(layers, own, _convolution(node, leaf, len(own)))]
-        return [Matrix(layers, x, _without(own, x)) for x in self._inputs_beside_heads(node, own)]
+        choices = self._inputs_beside_heads(node, own)
+        return [Matrix(layers, x, _without(own, x), guessed="heads") for x in choices]
 
     def _is_table(self, node: Node) -> bool:
         return any(self._kinds.of(path) == "embedding" for path in self._view.paths_of(node))
 
     def _layer_axes(self, node: Node) -> Axes:
+        """Those of its stacks, but for one that is better read as heads, and one for experts."""
         leaf, stacks = self._view.leaf(node), self.stacks(node)
         rank = len(leaf.shape)
-        found = sorted({stack.axis % rank for stack in stacks})
+        found = tuple(sorted({stack.axis % rank for stack in stacks}))
         if leaf.info.axes:
             spare = rank - len(leaf.info.axes)
-            return tuple(sorted([*found, *_without(range(rank), found)][:spare]))
-        for stack in filter(_may_be_heads, stacks):
-            others = _without(found, [stack.axis % rank])
-            if self._has_heads(node, _without(range(rank), others), stack):
-                found = list(others)
+            return tuple(sorted((*found, *_without(range(rank), found))[:spare]))
+        for axis in self._guessed_axes(node):
+            others = _without(found, (axis,))
+            if self._has_heads(node, _without(range(rank), others)):
+                found = others
         own = _without(range(rank), found)
-        if len(own) > 2 and self._holds_experts(node, leaf.shape[own[0]], stacks):
-            found.append(own[0])
+        has_experts = any(stack.counts == "experts" for stack in stacks)
+        if len(own) > 2 and not has_experts and self._counts_experts(node, own):
+            found += own[:1]
         return tuple(sorted(found))
 
-    def _holds_experts(self, node: Node, count: int, stacks: list[Stack]) -> bool:
-        """Whether an axis that no stack accounts for, and has this length, counts experts."""
-        if self._kinds.of(node) == "conv" or any(x.counts == "experts" for x in stacks):
-            return False
-        near = node.lineage()[-3:]
-        routers = (x for holder in near[:-1] for x in map(holder.child, ("router", "gate")) if x)
-        weights = (x for router in routers for x in self._view.parameters(router))
-        shapes = map(self._kinds.in_one_layer, weights)
-        is_routed = any(len(shape) == 2 and count in shape for shape in shapes)
-        return is_routed or any(_EXPERTS.search(x.own) for x in near)
+    def _guessed_axes(self, node: Node) -> Axes:
+        """The axes of stacks for which nothing speaks but that the matrix has an axis to spare."""
+        shape, stacks = self._view.leaf(node).shape, self.stacks(node)
+        weak = (x for x in stacks if x.evidence == "weak shapes" and x.counts is None)
+        return tuple(x.axis % len(shape) for x in weak if not self._is_routed(node, x.length))
 
-    def _has_heads(self, node: Node, own: Axes, stack: Stack) -> bool:
-        """Whether these axes fit one matrix with heads better than the matrices of `stack`."""
-        wide = self._at_model_width(node, own)
-        is_clear = len(wide) == 1 or stack.node.arrays == 1
-        return wide == own[:1] or (is_clear and _is_in_attention(node))
+    def _is_routed(self, node: Node, count: int) -> bool:
+        """Whether a router stands near it, with this many outputs."""
+        near = (x for holder in node.lineage()[-3:-1] for x in holder.children.values())
+        weights = (x for y in near if _ROUTER.search(y.own) for x in self._view.parameters(y))
+        shapes = (self._kinds.in_one_layer(x) for x in weights if x is not node)
+        is_small = count < max(self._view.leaf(node).shape)
+        return is_small and any(len(shape) == 2 and count == min(shape) for shape in shapes)
+
+    def _counts_experts(self, node: Node, own: Axes) -> bool:
+        """Whether the first of these axes does, though no stack accounts for it."""
+        if self._kinds.of(node) == "conv" or _has_attention_siblings(node):
+            return False
+        if self._is_routed(node, self._view.leaf(node).shape[own[0]]):
+            return True
+        is_named = any(_EXPERTS.search(x.own) for x in node.lineage()[-3:])
+        return is_named and self._at_model_width(node, own) != own[:1]
+
+    def _has_heads(self, node: Node, own: Axes) -> bool:
+        """Whether these axes fit one matrix with heads better than a stack of matrices."""
+        shape, wide = self._view.leaf(node).shape, self._at_model_width(node, own)
+        if wide == own[:1] or (_has_attention_siblings(node) and len(wide) < 2):
+            return True
+        if len(wide) != 1 or any(_EXPERTS.search(x.own) for x in node.lineage()[-3:]):
+            return False
+        is_square = shape[wide[0]] ** 2 == math.prod(shape[axis] for axis in own)
+        is_projection = _is_named_for_attention(node) and re.search("proj|einsum", _name(node))
+        return bool(is_square or is_projection or _is_attention(_module(node)))
 
     def _is_convolution(self, node: Node, own: Axes) -> bool:
         """A kernel with heads and no bias can have the kind of one. No window is so long."""
@@ -217,23 +258,20 @@ class Matrices:
         )
 
 
-def _may_be_heads(stack: Stack) -> bool:
-    """Whether nothing speaks for it but that its matrices have an axis to spare."""
-    return stack.evidence == "weak shapes" and stack.counts is None
-
-
 def _is_named_for_attention(node: Node) -> bool:
     name = _name(node)
     return "conv" not in name and any(x.search(name) for x in (_TAKES_WIDTH, _GIVES_WIDTH))
 
 
-def _is_in_attention(node: Node) -> bool:
+def _has_attention_siblings(node: Node) -> bool:
     """A layer called `out` or `value` may as well be the last of a network. Its siblings tell."""
-    if not _is_named_for_attention(node):
-        return False
-    module = node.lineage()[-3 if node.own in WEIGHT_NAMES else -2 :][0]
-    siblings = {_name(x) for x in module.leaves() if _is_named_for_attention(x)}
-    return len(siblings) > 1 or _is_attention(module) or bool(re.search("proj|einsum", _name(node)))
+    names = {_name(x) for x in _module(node).leaves() if _is_named_for_attention(x)}
+    return _name(node) in names and len(names) > 1
+
+
+def _module(node: Node) -> Node:
+    """What holds the layer."""
+    return node.lineage()[-3 if node.own in WEIGHT_NAMES else -2 :][0]
 
 
 def _is_attention(node: Node) -> bool:
@@ -245,7 +283,7 @@ def _name(node: Node) -> str:
     return (node.parent.own if node.parent and node.own in WEIGHT_NAMES else node.own).lower()
 
 
-def _without(axes: "range | list[int] | Axes", gone: "list[int] | Axes") -> Axes:
+def _without(axes: Iterable[int], gone: Axes) -> Axes:
     return tuple(axis for axis in axes if axis not in gone)
 
 

@@ -192,6 +192,8 @@ class RuleMatches:
         found = [hit for hit in possible if hit.node not in unknown]
         example = next(iter(unknown), None)
         advice = f"To adapt such an array, end a selector in its name, as in '{example}'."
+        if example and example.own == "lora_a":
+            advice += " If this is the trainable half, pass the whole model, or a plan of it."
         if hits and not (found or selector.optional):
             self._errors.add(
                 f"'{selector}' matches no weight of a linear layer, a convolution or a table, and "

@@ -58,11 +58,18 @@ class FirstFactors:
 
     def _places_of(self, i: int, adapter: Adapter, matrix: Matrix) -> np.ndarray:
         [box] = adapter.region.boxes
-        return self._places[i][np.ix_(*(positions(box[axis]) for axis in matrix.layers))]
+        places = self._places[i]
+        if matrix.layers != self._plan.matrices.likeliest(self._plan.view.node(i)).layers:
+            # The spec has overruled the reading by which all the matrices were counted.
+            layers = [adapter.region.shape[axis] for axis in matrix.layers]
+            first = places.reshape(-1, places.shape[-1])[0]
+            rows = [(*first, *layer) for layer in np.ndindex(*layers)]
+            places = np.array(rows, np.uint32).reshape(*layers, -1)
+        return places[np.ix_(*(positions(box[axis]) for axis in matrix.layers))]
 
     @functools.cached_property
     def _places(self) -> dict[int, np.ndarray]:
-        """For each adapted leaf, a row of numbers for each matrix in it, which no other has.
+        """For each leaf with matrices, a row of numbers for each matrix in it, which no other has.
 
         A row has the numbers of the blocks and experts that hold the matrix, and then its place
         among all the matrices with those numbers, adapted or not.
@@ -71,8 +78,7 @@ class FirstFactors:
         view, matrices = plan.view, plan.matrices
         nodes = {i: view.node(i) for i in view.ordered if matrices.could_be_one(view.node(i))}
         for i in sorted(nodes, key=lambda i: not matrices.is_one(nodes[i])):
-            matrix = plan.adapters[i].matrix if i in plan.adapters else matrices.likeliest(nodes[i])
-            rows = []
+            matrix, rows = matrices.likeliest(nodes[i]), []
             for numbers in self._numbers(nodes[i], matrix):
                 rows.append((len(numbers), *numbers, seen[numbers]))
                 seen[numbers] += 1
@@ -93,6 +99,7 @@ class FirstFactors:
             stack.axis % len(shape): len(stack.node.lineage()) - 1
             for stack in self._plan.matrices.stacks(node)
         }
+        # Experts that no stack accounts for lie between the array and the module that holds it.
         stacked = [depths.get(axis, len(lineage) - 1.5) for axis in matrix.layers]
         for layer in np.ndindex(*(shape[axis] for axis in matrix.layers)):
             found = sorted([*listed, *zip(stacked, layer, strict=True)], key=lambda pair: pair[0])
@@ -116,7 +123,8 @@ def _drawn(key: Any, places: Any, shapes: Any, is_table: bool, dtype: Any) -> li
         bound = of_a[-2] ** -0.5
         return jax.random.uniform(own, of_a[-2:], jnp.float32, -bound, bound)
 
-    drawn = jax.vmap(draw)(places.reshape(-1, places.shape[-1])).astype(dtype)
+    # Under `vmap` some kinds of key would give a layer other numbers beside other layers.
+    drawn = jax.lax.map(draw, places.reshape(-1, places.shape[-1])).astype(dtype)
     if is_table:
         return [jnp.zeros(of_a, dtype), drawn.reshape(of_b)]
     return [drawn.reshape(of_a), jnp.zeros(of_b, dtype)]
@@ -132,5 +140,5 @@ def _placed(pair: list[Any], array: Any, adapter: Adapter, matrix: Matrix) -> li
     if isinstance(pair[0], jax.ShapeDtypeStruct):
         return [x.update(sharding=own) for x, own in zip(pair, shardings, strict=True)]
     if isinstance(sharding.mesh, Mesh):
-        return jax.device_put(pair, list(shardings))
-    return jax.sharding.reshard(pair, list(shardings)) if is_traced and any(sharding.spec) else pair
+        return jax.device_put(pair, shardings)
+    return jax.sharding.reshard(pair, shardings) if is_traced and any(sharding.spec) else pair

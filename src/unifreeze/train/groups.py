@@ -11,12 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from unifreeze.backends.flat import FlatModel, flatten
+from unifreeze.backends.flat import FlatModel
+from unifreeze.planning.adapters import in_place_of
 from unifreeze.planning.pieces import Piece
-from unifreeze.planning.plan import Plan, is_trainable_half
+from unifreeze.planning.plan import Plan
 from unifreeze.regions.grid import Grid, union
 from unifreeze.regions.region import Region
 from unifreeze.spec.syntax import ALWAYS, FROZEN, Stage
+from unifreeze.view.leaf import Leaf
 
 _MASKED = optax.MaskedNode()
 
@@ -91,15 +93,6 @@ def is_slice_mark(key: object) -> bool:
     return re.fullmatch(r"slices [0-9a-f]{12}", str(key)) is not None
 
 
-def with_factors(flat: FlatModel, plan: Plan) -> FlatModel:
-    """The model with the leaves of `plan.of_factors`. Its trainable half has those already."""
-    if not plan.adapters or is_trainable_half(flat.view, plan):
-        return flat
-    placeholder = jax.ShapeDtypeStruct((), jnp.float32)
-    places = {i: dict.fromkeys(x.names, placeholder) for i, x in plan.adapters.items()}
-    return flatten(flat.replaced(places))
-
-
 class Skeleton:
     """The model's tree as inner optimizers see it.
 
@@ -108,9 +101,17 @@ class Skeleton:
     """
 
     def __init__(self, flat: FlatModel, plan: Plan) -> None:
-        """`flat` is the whole model, or its trainable half."""
-        places = (plan.view.index.get(leaf.address) for leaf in flat.view.leaves)
-        positions = (i if i is not None and plan.pieces[i] else None for i in places)
+        """`flat` is the whole model, or its trainable half. Positions are those of `of_factors`."""
+        own = plan.of_factors
+
+        def position(leaf: Leaf) -> Any:
+            if adapters := plan.adapters.get(plan.view.index.get(leaf.address, -1)):
+                found = {name: own.view.index[*leaf.address, name] for name in adapters.names}
+                return in_place_of(leaf, adapters, found)
+            i = own.view.index.get(leaf.address)
+            return i if i is not None and own.pieces[i] else None
+
+        positions = map(position, flat.view.leaves)
         order, self._treedef = jax.tree.flatten(flat.structure.fill(positions, as_pytree=True))
         self._slots = {i: slot for slot, i in enumerate(order)}
 

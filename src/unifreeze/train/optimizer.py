@@ -21,7 +21,7 @@ from unifreeze.train.by_group import ByGroup, Optimizer, is_placeholder
 from unifreeze.train.by_group import StagedState as StagedState  # Older pickles name it here.
 from unifreeze.train.compact import compacted
 from unifreeze.train.extra_arguments import restated
-from unifreeze.train.groups import Skeleton, group_stages, with_factors
+from unifreeze.train.groups import Skeleton, group_stages
 from unifreeze.train.master import (
     MasterState,
     master_dtype,
@@ -113,12 +113,10 @@ class _Recipe(NamedTuple):
     def build(self, params: Any) -> tuple[Plan, Optimizer]:
         wanted = "the model, or jax.eval_shape(unifreeze.combine, trainable, frozen)"
         refuse_frozen_half(params, wanted)
-        flat, plan = bind_whole_or_half(params, self.spec, self.backend, takes_lora=True)
+        flat, whole = bind_whole_or_half(params, self.spec, self.backend, takes_lora=True)
         refuse_refs(flat)
-        whole, flat, plan = plan, with_factors(flat, plan), plan.of_factors
-        boxed = any(
-            leaf.info.axis_names for leaf in (whole if whole.adapters else flat).view.leaves
-        )
+        skeleton, plan = Skeleton(flat, whole), whole.of_factors
+        boxed = any(leaf.info.axis_names for leaf in flat.view.leaves)
 
         # Read once, so that the state has one structure wherever `init` is called.
         mesh = jax.sharding.get_abstract_mesh()
@@ -130,9 +128,9 @@ class _Recipe(NamedTuple):
         inner = {stage: adapted(self.transforms[stage.group]) for stage in group_stages(plan)}
         if not inner:
             warn(f"nothing trains under the spec {str(plan.rules)!r}")
-        own_copies.warn_of_rates(flat, plan, self.transforms)
+        own_copies.warn_of_rates(skeleton, plan, self.transforms)
         groups = ByGroup(plan, inner, None if self.before is None else adapted(self.before))
-        skeleton, master = Skeleton(flat, plan), master_dtype(self.master, plan)
+        master = master_dtype(self.master, plan)
         built = _Optimizer(whole, skeleton, groups, adapted, self.around, master, self.compact)
         return whole, Optimizer(built.init, built.update)
 

@@ -9,7 +9,6 @@ import numpy as np
 import optax
 from jax.core import Tracer
 
-from unifreeze.backends.flat import FlatModel
 from unifreeze.errors import SpecError, warn
 from unifreeze.planning.plan import Plan
 from unifreeze.train.groups import Skeleton, group_stages
@@ -18,7 +17,7 @@ from unifreeze.train.groups import Skeleton, group_stages
 _PROBE = 13.5
 
 
-def warn_of_rates(flat: FlatModel, plan: Plan, transforms: Mapping[str, Any]) -> None:
+def warn_of_rates(skeleton: Skeleton, plan: Plan, transforms: Mapping[str, Any]) -> None:
     """A rate multiplies the update, and such an optimizer's copy moves by the whole of it."""
     warned = set()
     for stage, parts in group_stages(plan).items():
@@ -29,7 +28,7 @@ def warn_of_rates(flat: FlatModel, plan: Plan, transforms: Mapping[str, Any]) ->
         ranks = {i: len(parts[i].region.joined_shape) for i in rates}
         sorts = {(plan.view.leaves[i].address[-1:], rank): i for i, rank in ranks.items()}
         ranks = {i: ranks[i] for i in sorts.values()}
-        if _keeps_copy(transforms[stage.group], Skeleton(flat, plan), ranks):
+        if _keeps_copy(transforms[stage.group], skeleton, ranks):
             warned.add(stage.group)
             i, rate = next(iter(rates.items()))
             warn(

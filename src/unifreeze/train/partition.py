@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from unifreeze.backends.flat import FlatModel, Params
 from unifreeze.backends.mutable import refuse_refs, sharing_state
 from unifreeze.errors import SpecError
-from unifreeze.planning.adapters import SLICE
+from unifreeze.planning.adapters import SLICE, in_place_of
 from unifreeze.planning.eight_bits import shared_axes
 from unifreeze.planning.guessed_layers import guessed_layers
 from unifreeze.planning.halves import (  # Pickles look here too.
@@ -82,16 +82,19 @@ def partition(
         if i in plan.adapters:
             own = jax.dtypes.canonicalize_dtype(leaf.dtype if dtype is None else master)
             beside = {} if region is None else {SLICE: trainable[i]}
-            trainable[i] = first_factors.of(i, value, own) | beside
+            trainable[i] = in_place_of(
+                leaf, plan.adapters[i], first_factors.of(i, value, own) | beside
+            )
             frozen[i] = Adapted(frozen[i], plan.adapters[i], dtype, guesses.get(i))
         elif region is not None and not region.whole:
             frozen[i] = Around(frozen[i], region, dtype, guesses.get(i))
         else:
             frozen[i] = None if dtype is None else Rounded(dtype)
             continue
-        for array in jax.tree.leaves(trainable[i]):
+        for array in trainable[i].values.values() if i in plan.adapters else [trainable[i]]:
             mark_as_half(array)
-    if flat.structure.is_pytree:
+    # Each factor has a box of its own, so the frozen half cannot then mirror the trainable one.
+    if flat.structure.is_pytree and not (plan.adapters and flat.structure.has_boxes):
         return flat.rebuild(trainable), flat.rebuild(frozen)
     positions = (region and holes_at(i, frozen[i]) for i, region in enumerate(plan.trained))
     holes = tuple(jax.tree.leaves(flat.structure.fill(positions, as_pytree=True)))

@@ -20,13 +20,13 @@ class Halves(NamedTuple):
     """Gives AdamW, inside `around=` if there is one."""
 
 
-def ours(loss, params, spec, master=None):
+def ours(loss, params, spec, master=None, **options):
     shapes = jax.eval_shape(lambda: params)
 
     def optimizer(around=None):
         return unifreeze.optimizer(shapes, spec, ADAMW, around=around)
 
-    halves = unifreeze.partition(params, spec, master=master)
+    halves = unifreeze.partition(params, spec, master=master, **options)
     return Halves(*halves, unifreeze.on_parts(loss), optimizer)
 
 

@@ -5,21 +5,14 @@ and transformers, and rewrites its table in docs/measurements.md.
 """
 
 import argparse
-import ctypes
-import gc
-import importlib
 import math
-import multiprocessing
 import os
-import re
-import sys
-import time
-from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 import page
+import processes
 from huggingface_hub import snapshot_download
 
 MODEL, VOCABULARY, NEW_ROWS, BATCH = "HuggingFaceTB/SmolLM2-135M-Instruct", 49_152, 16, (2, 128)
@@ -37,40 +30,10 @@ def _batch(new_rows):
     return tokens[:, :-1].copy(), tokens[:, 1:].copy()
 
 
-def _resident_mb(field):
-    status = Path("/proc/self/status").read_text("utf-8")
-    return int(re.search(rf"{field}:\s*(\d+) kB", status)[1]) * 1024 / 1e6
-
-
-def _measure(module, name, folder, new_rows, steps):
-    # Waiting threads spin, so CPU time is fair only on one core. There it ignores other programs.
-    clock = time.process_time if len(os.sched_getaffinity(0)) == 1 else time.perf_counter
-    make = getattr(importlib.import_module(module), name)
-    imports = _resident_mb("VmRSS")
-    step = make(Path(folder), new_rows, _batch(new_rows))
-    losses = [step()]
-
-    # Give back what loading and compiling have freed, and start the high-water mark again.
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5", "utf-8")
-    idle, seconds = _resident_mb("VmRSS"), []
-    for _ in range(steps):
-        start = clock()
-        losses.append(step())
-        seconds.append(clock() - start)
-    memory = {"peak_mb": _resident_mb("VmHWM"), "idle_mb": idle, "imports_mb": imports}
-    return {"step_ms": min(seconds) * 1e3, **memory, "first_losses": losses[:3]}
-
-
-def run_case(folder, new_rows, rounds, steps):
-    runs = {name: [] for name in CONTENDERS}
-    for name in [*CONTENDERS] * rounds:
-        print(f"{name}, {new_rows} new tokens", file=sys.stderr, flush=True)
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            job = process.submit(_measure, *CONTENDERS[name], folder, new_rows, steps)
-            runs[name].append(job.result())
-    found = {name: {key: min(r[key] for r in own) for key in own[0]} for name, own in runs.items()}
+def run_case(folder, new_rows, rounds, steps, cores):
+    found = processes.in_turn(
+        CONTENDERS, (Path(folder), new_rows, _batch(new_rows)), rounds, steps, cores
+    )
     for name, figures in found.items():
         theirs, ours = figures["first_losses"], found["unifreeze"]["first_losses"]
         if not all(math.isclose(a, b, rel_tol=1e-4) for a, b in zip(theirs, ours, strict=True)):
@@ -107,14 +70,14 @@ def main():
     parser.add_argument("--steps", type=int, default=4, help="timed in each process (default 4)")
     parser.add_argument("--cores", type=int, default=1, help="more than 1 needs an idle machine")
     args = parser.parse_args()
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-args.cores :])
     os.environ["JAX_PLATFORMS"] = "cpu"
     folder = snapshot_download(MODEL, allow_patterns=["config.json", "model.safetensors"])
     results = {"device": page.CPU, "cores": args.cores} | {
         name: version(name) for name in ("jax", "torch", "transformers")
     }
     results["cases"] = {
-        case: run_case(folder, rows, args.rounds, args.steps) for case, rows in CASES.items()
+        case: run_case(folder, rows, args.rounds, args.steps, args.cores)
+        for case, rows in CASES.items()
     }
     print(markdown(results))
     page.publish("smollm", results, markdown(results))

@@ -20,8 +20,9 @@ def _load(folder, new_rows):
     def stack(name):
         return np.stack([saved[f"model.layers.{i}.{name}.weight"].T for i in range(CONFIG.depth)])
 
-    blocks = {name: {"kernel": stack(f"self_attn.{name}_proj")} for name in "qkvo"}
-    blocks |= {name: {"kernel": stack(f"mlp.{name}_proj")} for name in ("gate", "up", "down")}
+    attention = {name: {"kernel": stack(f"self_attn.{name}_proj")} for name in "qkvo"}
+    mlp = {name: {"kernel": stack(f"mlp.{name}_proj")} for name in ("gate", "up", "down")}
+    blocks = {"attention": attention, "mlp": mlp}
     blocks["norm1"] = {"scale": stack("input_layernorm")}
     blocks["norm2"] = {"scale": stack("post_attention_layernorm")}
     table = saved["model.embed_tokens.weight"]
@@ -29,16 +30,18 @@ def _load(folder, new_rows):
     return {"embed": embed, "blocks": blocks, "norm": {"scale": saved["model.norm.weight"]}}
 
 
-def _step(halves, batch):
+def step_of(halves, batch):
     step = Compiled(loops.plain(halves, batch))
     step.compile()
     return lambda: float(jax.block_until_ready((step(), step.params))[0])
 
 
 def ours(folder, new_rows, batch):
-    return _step(loops.ours(LOSS, _load(folder, new_rows), llama.spec(CONFIG, 2, new_rows)), batch)
+    return step_of(
+        loops.ours(LOSS, _load(folder, new_rows), llama.spec(CONFIG, 2, new_rows)), batch
+    )
 
 
 def by_hand(folder, new_rows, batch):
     halves = llama.split(_load(folder, new_rows), 2, new_rows, unroll=True)
-    return _step(loops.by_hand(LOSS, halves, llama.join), batch)
+    return step_of(loops.by_hand(LOSS, halves, llama.join), batch)

@@ -1,0 +1,64 @@
+"""SmolLM2 in JAX: a step with adapters on all its linear layers, and its loss on a text."""
+
+from functools import partial
+from pathlib import Path
+
+import jax
+import llama
+import loops
+import numpy as np
+import optax
+from from_examples import llama_model
+from lora_cases import with_first_factors
+from lora_settings import RULE
+from measure import Compiled
+from recipes import ADAMW
+
+import unifreeze
+
+CONFIG, SPEC = llama.SMOLLM2, f"train @blocks {RULE}"
+SHAPES = llama_model.shapes(CONFIG)
+
+
+def _load(folder, bits):
+    empty = unifreeze.partition(SHAPES, SPEC, key=jax.random.key(0), bits=bits)
+    return unifreeze.transfer(folder / "model.safetensors", empty, rename=llama_model.RENAME)[0]
+
+
+def step(folder, batch, bits=None):
+    """A call that takes one step and returns its loss."""
+    halves = loops.Halves(
+        *_load(folder, bits),
+        unifreeze.on_parts(partial(llama.loss, CONFIG)),
+        partial(unifreeze.optimizer, SHAPES, SPEC, ADAMW),
+    )
+    call = Compiled(loops.plain(with_first_factors(halves), batch))
+    call.compile()
+    return lambda: float(jax.block_until_ready((call(), call.params))[0])
+
+
+step_in_8_bits = partial(step, bits=8)
+
+
+def on_text(folder):
+    """How 8 bits change the model, before any training.
+
+    The text is from the opening of Isaac Newton's Opticks (1730), which is in the public domain,
+    as Project Gutenberg's Distributed Proofreaders transcribed it.
+    """
+    from tokenizers import Tokenizer
+
+    text = Path(__file__).with_name("opticks.txt").read_text("utf-8")
+    tokens = np.array([Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids])
+    logits_of = jax.jit(unifreeze.on_parts(partial(llama_model.logits, CONFIG)))
+    wide, narrow = (logits_of(*_load(folder, bits), tokens[:, :-1]) for bits in (None, 8))
+
+    def loss(logits):
+        return float(optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean())
+
+    return {
+        "tokens": tokens.size - 1,
+        "float32": loss(wide),
+        "8 bits": loss(narrow),
+        "same_choice": float((wide.argmax(-1) == narrow.argmax(-1)).mean()),
+    }

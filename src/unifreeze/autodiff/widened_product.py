@@ -6,6 +6,7 @@ waits for the other operand. The derivative is the same operation with other lab
 """
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -18,8 +19,8 @@ from jax.interpreters import ad, batching, mlir
 from unifreeze.autodiff.products import Labels
 from unifreeze.planning.eight_bits import widen
 
-# On a CPU a matrix with more than twice as many elements is widened this many at a time.
-_CHUNK = 2**21
+# On a CPU a matrix is widened in chunks the size of the product's other arrays, within bounds.
+_LEAST_CHUNK, _CHUNK = 2**18, 2**21
 
 _PRODUCT = Primitive("widened_product")
 
@@ -67,16 +68,19 @@ def _on_cpu(other: Any, values: Any, scale: Any, **params: Any) -> Any:
         # The condition is never true, but the compiler has to wait for `other` to find that out.
         first = other[(0,) * other.ndim]
         scale = jnp.where(jnp.isnan(first) & jnp.isinf(first), 0, scale)
-    is_large = values.size > 2 * _CHUNK
-    return (_in_chunks if is_large else _at_once)(other, values, scale, **params)
+    beside = other.size + math.prod(_result_shape(other, values, params["labels"]))
+    size = min(max(beside, _LEAST_CHUNK), _CHUNK)
+    if values.size > 2 * size:
+        return _in_chunks(size, other, values, scale, **params)
+    return _at_once(other, values, scale, **params)
 
 
-def _in_chunks(other: Any, values: Any, scale: Any, **params: Any) -> Any:
+def _in_chunks(size: int, other: Any, values: Any, scale: Any, **params: Any) -> Any:
     """The product, a few slices of the matrix's longest axis at a time."""
     labels, dtype = params["labels"], params["result_dtype"]
     length = max(values.shape)
     label = labels.weight[values.shape.index(length)]
-    step = max(1, _CHUNK * length // values.size)
+    step = max(1, size * length // values.size)
     is_summed = label not in labels.result
     wide = jnp.promote_types(dtype, jnp.float32) if is_summed else dtype
 

@@ -11,6 +11,7 @@ from unifreeze.autodiff import jaxprs
 from unifreeze.autodiff.primitives import COMPOSITE_RULES, RULES
 from unifreeze.autodiff.replay import Replay
 from unifreeze.autodiff.values import LowRank, Scaled, Trained, Value, array_of, value_of
+from unifreeze.autodiff.widening import LateReplay
 from unifreeze.planning.eight_bits import EightBits
 from unifreeze.planning.factors import lined_up
 from unifreeze.planning.halves import Pair
@@ -34,12 +35,6 @@ def replayed(
     traced: Any, pairs: Mapping[int, Pair], wanted: Sequence[bool]
 ) -> tuple[list[Any], dict[int, str]]:
     """The results of a jaxpr of the `pairs`' arrays, and why any of those had to be joined."""
-    replay = Replay(RULES, composite_rules=COMPOSITE_RULES)
-
-    def run(widened: Mapping[int, Any]) -> list[Any]:
-        values = [_value(pair, i, widened.get(i)) for i, pair in pairs.items()]
-        return replay.arrays(replay.run(traced, values, wanted), [False] * len(wanted), "")
-
     # The rules for slices need a plain base. Where it is in 8 bits, they work on a stand-in, and a
     # second pass takes the 8 bits to the places where they have used that.
     late = {
@@ -47,6 +42,14 @@ def replayed(
         for i, pair in pairs.items()
         if isinstance(pair.base, EightBits) and pair.without_adapters().region
     }
+    # That second pass could not look into the products of a `LateReplay`.
+    kind = LateReplay if not late and any(x.is_adapted for x in pairs.values()) else Replay
+    replay = kind(RULES, composite_rules=COMPOSITE_RULES)
+
+    def run(widened: Mapping[int, Any]) -> list[Any]:
+        values = [_value(pair, i, widened.get(i)) for i, pair in pairs.items()]
+        return replay.arrays(replay.run(traced, values, wanted), [False] * len(wanted), "")
+
     if not late:
         return run({}), replay.dense
     sliced = jax.make_jaxpr(run)({i: type_of(late[i]) for i in sorted(late)})

@@ -15,6 +15,8 @@ from unifreeze.planning.shards import inside_shard_map
 
 Results = list[Value] | None
 
+_COPY_EARLY = frozenset({"remat", "ragged_dot_general", "conv_general_dilated"})
+
 
 def product(replay: Replay, eqn: JaxprEqn, args: list[Value], wanted: list[bool]) -> Results:
     """The backward pass widens the matrix again, and so keeps only its 8 bits."""
@@ -27,28 +29,44 @@ def product(replay: Replay, eqn: JaxprEqn, args: list[Value], wanted: list[bool]
 
 def dot_general(replay: Replay, eqn: JaxprEqn, args: list[Value], wanted: list[bool]) -> Results:
     side = 1 if isinstance(args[1], Scaled) else 0
+    return _as_one_operation(eqn, args, side) or product(replay, eqn, args, wanted)
+
+
+class LateReplay(Replay):
+    """A pass that copies a frozen layer out of its stack for each product alone, as it widens."""
+
+    def apply(self, eqn: JaxprEqn, args: list[Value], wanted: list[bool]) -> list[Value]:
+        if eqn.primitive.name == "dot_general" and any(wanted):
+            for side, (weight, other) in enumerate([args, args[::-1]]):
+                is_layer = isinstance(weight, Deferred) and not weight.trains
+                if is_layer and trains(other) and (found := _as_one_operation(eqn, args, side)):
+                    return found
+        return super().apply(eqn, args, wanted)
+
+
+def copies_late(replay: Replay, scan: JaxprEqn) -> bool:
+    """Whether the frozen matrices of this loop are copied one at a time, as they are needed."""
+    if inside_shard_map() or jaxprs.is_sharded(*jaxprs.types(scan.invars)):
+        return False
+    operations = set(map(jaxprs.operation, jaxprs.nested(scan)))
+    return isinstance(replay, LateReplay) and not operations & _COPY_EARLY
+
+
+def _as_one_operation(eqn: JaxprEqn, args: list[Value], side: int) -> Results:
     weight, other = args[side], args[1 - side]
     types = jaxprs.types([*eqn.invars, *eqn.outvars])
     is_plain = isinstance(other, Trained) or not (trains(other) or isinstance(other, Scaled))
     if not is_plain or inside_shard_map() or jaxprs.is_sharded(*types):
-        return product(replay, eqn, args, wanted)
+        return None
     if len({x.dtype for x in types[:2]}) > 1 or types[2].dtype.kind == "c":
-        return product(replay, eqn, args, wanted)
-
-    def multiply(weight: Scaled, other: Value) -> Any:
-        return widened_product(
-            array_of(other),
-            array_of(weight.base),
-            weight.scale[..., 0],
-            labels=Labels.of(eqn, side),
-            dtypes=weight.dtypes,
-            result_dtype=types[2].dtype,
-            precision=eqn.params["precision"],
-        )
-
-    # A layer that is read from its stack is read again, or a loop would keep a copy of each.
-    is_read = isinstance(weight.base, Deferred)
-    result = (jax.checkpoint(multiply, prevent_cse=False) if is_read else multiply)(weight, other)
+        return None
+    result = widened_product(
+        array_of(other),
+        weight,
+        labels=Labels.of(eqn, side),
+        result_dtype=types[2].dtype,
+        precision=eqn.params["precision"],
+    )
     return [Trained(result) if trains(other) else result]
 
 

@@ -76,13 +76,13 @@ def _flax(scanned):
     return lora_qwix.recipes(scanned)
 
 
-# unifreeze writes out a loop over two layers, and keeps a longer one, so both are here.
+# unifreeze writes out a loop over up to 4 adapted layers, so one case has more.
 CASES = {
     "Scanned, all layers, attention": partial(_blocks, True, None, True),
     "Scanned, all layers, all linear": partial(_blocks, True, None, False),
     "Scanned, last 3, attention": partial(_blocks, True, 3, True),
     "Scanned, last 3, all linear": partial(_blocks, True, 3, False),
-    "Scanned, last 2, all linear": partial(_blocks, True, 2, False),
+    "Scanned, last 6, all linear": partial(_blocks, True, 6, False),
     "Listed, all layers, attention": partial(_blocks, False, None, True),
     "Listed, all layers, all linear": partial(_blocks, False, None, False),
     "Listed, last 3, attention": partial(_blocks, False, 3, True),

@@ -164,8 +164,8 @@ def test_some_layers_with_several_ranks_beside_layers_that_train_whole(name, spe
 def test_layers_below_the_adapters_get_no_backward_pass():
     params, loss = model_of(*STACK, lambda w: scanned(w)[0])
     step = jax.grad(unifreeze.on_parts(loss))
-    eqns = program(step, *halves(params, "train layers[-3:] lora 2"))
-    assert sorted(x.params["length"] for x in eqns if x.primitive.name == "scan") == [3, 3, 5]
+    eqns = program(step, *halves(params, "train layers[-5:] lora 2"))
+    assert sorted(x.params["length"] for x in eqns if x.primitive.name == "scan") == [3, 5, 5]
 
 
 def test_new_rows_train_beside_a_tied_table_in_eight_bits():

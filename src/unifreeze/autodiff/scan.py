@@ -16,10 +16,13 @@ from unifreeze.autodiff.feeds import feed_of, trained_layers
 from unifreeze.autodiff.replay import Replay
 from unifreeze.autodiff.segments import Segment, segments
 from unifreeze.autodiff.values import Trained, Value, array_of, read, trains
+from unifreeze.autodiff.widening import copies_late
 
 # A loop has to stack what its backward pass needs. Up to here, writing the layers out is faster
 # and smaller, and compiles in about the same time.
 _SHORT = 2
+# The same beside adapters, where the step holds no more than one copied matrix at a time.
+_SHORT_IF_LATE = 4
 
 CarryAndOutputs = tuple[list[Value], list[Value]]
 
@@ -93,8 +96,11 @@ class _Scan:
         return arrays[: len(carry)], arrays[len(carry) :]
 
     def _is_short(self, segment: Segment) -> bool:
+        count = segment.stop - segment.start
+        if _SHORT < count <= _SHORT_IF_LATE:
+            return count < self.eqn.params["length"] and copies_late(self.replay, self.eqn)
         # Outside a loop the compiler may undo a `remat` that relies on being in one.
-        return 0 < segment.stop - segment.start <= _SHORT and not any(
+        return 0 < count <= _SHORT and not any(
             jaxprs.operation(inner) == "remat" and jaxprs.prevents_cse(inner) is not True
             for inner in jaxprs.nested(self.eqn)
         )

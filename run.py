@@ -3,6 +3,7 @@
     python run.py test [pytest's arguments]
     python run.py demo
     python run.py pretrained
+    python run.py llm
     python run.py benchmark
     python run.py setup
 
@@ -21,6 +22,7 @@ COMMANDS = {
     "test": ["-m", "pytest", "-n", "auto", "--dist", "worksteal"],
     "demo": ["examples/quickstart.py"],
     "pretrained": ["examples/pretrained.py"],
+    "llm": ["examples/llm.py"],
     "benchmark": ["benchmarks/run.py"],
     "setup": ["-m", "pip", "check"],
 }

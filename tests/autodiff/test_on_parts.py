@@ -286,3 +286,28 @@ def test_halves_with_a_master_can_be_pickled():
     params = jax.tree.map(lambda x: jnp.asarray(x, jnp.bfloat16), PARAMS)
     halves = pickle.loads(pickle.dumps(partition(params, SPEC, master="float32")))
     assert_close(combine(*halves), params, 0)
+
+
+@pytest.mark.parametrize("writes", [False, True])
+@pytest.mark.parametrize("control", ["cond", "while"])
+def test_parameters_that_a_branch_or_a_loop_hands_back_were_not_written(control, writes):
+    @nnx.remat
+    def apply(model, x):
+        if writes:
+            model.bias[...] += 1
+        return model(x)
+
+    def fn(model, x):
+        if control == "cond":
+            return nnx.cond(x[0] > 0, apply, lambda _, x: x, model, x)
+        return nnx.while_loop(
+            lambda s: s[2] < 1, lambda s: (s[0], apply(*s[:2]), 1), (model, x, 0)
+        )[1]
+
+    model, x = nnx.Linear(3, 3, rngs=nnx.Rngs(0)), jnp.ones(3)
+    run = jax.jit(unifreeze.on_parts(fn))
+    if writes:
+        with pytest.raises(unifreeze.SpecError, match="writes to the parameter 'bias'"):
+            run(*unifreeze.partition(model, "train kernel[0]"), x)
+    else:
+        assert jnp.allclose(run(*unifreeze.partition(model, "train kernel[0]"), x), model(x))

@@ -1,5 +1,7 @@
 """However a model uses an adapted or 8-bit array, the result is that of the merged array."""
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -255,3 +257,64 @@ def test_axes_that_were_misread_get_a_warning_whose_fix_works():
     with pytest.warns(unifreeze.SpecWarning, match=r"lora 8 inputs \[0, 1\]"):
         assert_like_merging(loss, *halves(params, "train ** lora 2"))
     assert_like_merging(loss, *halves(params, "train ** lora 2 inputs [0, 1]"))
+
+
+@pytest.mark.parametrize(
+    ("path", "shape", "use", "fix"),
+    [
+        (
+            "mix.kernel",
+            (4, 3, 16),
+            lambda w: jnp.einsum("thd,hdo->to", X.reshape(5, 4, 3), w),
+            "train ** lora 2 inputs [0, 1]",
+        ),
+        (
+            "mix.kernel",
+            (3, 4, 16),
+            lambda w: lax.conv_general_dilated(
+                IMAGE[0], w, (1,), "SAME", dimension_numbers=("NWC", "WIO", "NWC")
+            ),
+            "train ** lora 2 inputs [0, 1]",
+        ),
+        (
+            "mix.kernel",
+            (12, 3, 4),
+            lambda w: jnp.einsum("eti,eio->eto", jnp.ones((12, 2, 3)), w),
+            "stacked mix axis 0; train ** lora 2",
+        ),
+    ],
+)
+def test_a_guess_at_heads_or_layers_is_held_against_the_loss(path, shape, use, fix):
+    params, loss = model_of(path, shape, use)
+    with pytest.warns(unifreeze.SpecWarning, match="multiplies by it in another way"):
+        jax.eval_shape(unifreeze.on_parts(loss), *halves(params, "train ** lora 2"))
+    with warnings.catch_warnings(action="error"):
+        jax.eval_shape(unifreeze.on_parts(loss), *halves(params, fix))
+
+
+def test_a_few_rows_of_a_table_are_no_merge():
+    params, loss = model_of("wpe.embedding", (100, 12), lambda w: X + w[:5])
+    assert unifreeze.dense_arrays(loss, params, "train ** lora 2") == {}
+
+
+@pytest.mark.parametrize("spec", ["train layers[2:] lora 2", "train layers[2:]"])
+@pytest.mark.parametrize("loop", ["twice", "carried", "while"])
+def test_a_stack_that_a_loop_hands_back_stays_in_its_parts(loop, spec):
+    """NNX's `scan`, `remat` and loops return every parameter that they were given."""
+
+    def handing_back(x, w):
+        return lax.scan(jax.checkpoint(lambda x, layer: (jnp.tanh(x @ layer), layer)), x, w)
+
+    def use(w):
+        if loop == "twice":
+            return handing_back(*handing_back(X, w))[0]
+        turns = 2 if loop == "carried" else jnp.sum(X[0, :2] < 9)
+        return lax.fori_loop(0, turns, lambda _, both: handing_back(*both), (X, w))[0]
+
+    params, loss = model_of(*STACK, use)
+    parts = halves(params, spec, bits=8)
+    assert_close(jax.jit(unifreeze.on_parts(loss))(*parts), loss(unifreeze.combine(*parts)))
+    if loop != "while":
+        assert_like_merging(loss, *parts)
+    if loop != "while" or "lora" in spec:
+        assert unifreeze.dense_arrays(loss, params, spec) == {}

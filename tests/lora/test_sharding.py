@@ -141,6 +141,8 @@ def test_boxed_parameters_train():
     trainable, frozen = halves(params, "train kernel lora 3", bits=8)
     tx = unifreeze.optimizer(params, "train kernel lora 3", optax.adam(0.1))
     with jax.set_mesh(make_mesh(AxisType.Auto)):
+        of_factors = nn.get_partition_spec(trainable)["params"]["kernel"]
+        assert of_factors == {"lora_a": P(None, None), "lora_b": P(None, "model")}
         before, grads = gradient(lambda p: (module.apply(p, x) ** 2).sum(), trainable, frozen)
         updates, _ = jax.jit(tx.update)(grads, tx.init(trainable), trainable)
         tuned = unifreeze.combine(optax.apply_updates(trainable, updates), frozen)

@@ -114,6 +114,13 @@ NORM = {"norm": {"scale": (16,)}}
         ({"kv_einsum": {"w": (2, 3, 16, 4)}}, (16, 24)),
         ({"attn_vec_einsum": {"w": (3, 4, 16)}}, (12, 16)),
         ({"out": {"kernel": (3, 16, 5)}}, (3, 16, 5)),
+        ({"attn": {"proj": {"kernel": (3, 4, 16)}}}, (12, 16)),
+        ({"Einsum_0": {"kernel": (2, 16, 8)}}, (16, 16)),
+        ({"mlp": {"w_gating": {"kernel": (16, 2)}, "wo": {"kernel": (2, 8, 16)}}}, (2, 8, 16)),
+        (
+            {"action_expert": {"o_proj": {"kernel": (3, 4, 16)}, "q_proj": {"kernel": (16, 3, 4)}}},
+            (16, 12),
+        ),
         ({"wi": {"kernel": (16, 2, 40)}}, (16, 80)),
         ({"experts": {"up": {"kernel": (3, 16, 40)}}}, (3, 16, 40)),
         ({"experts": {"up": {"kernel": (16, 16, 40)}}}, (16, 16, 40)),
@@ -132,6 +139,13 @@ def test_axes_in_doubt_are_an_error_whose_fixes_work():
         factors(model)
     assert factors(model, "train ** lora 2 inputs [0]") == [(16, 2), (2, 48)]
     assert factors(model, "train ** lora 2 inputs [0, 1]") == [(48, 2), (2, 16)]
+
+
+def test_inputs_are_counted_within_one_expert():
+    model = {"moe": {"router": {"kernel": (16, 3)}, "wi": (3, 16, 2, 16)}} | NORM
+    with pytest.raises(SpecError, match=r"\(16, 2, 16\).*'inputs \[0\]'"):
+        factors(model, "train moe.wi lora 2")
+    assert factors(model, "train moe.wi lora 2 inputs [0]") == [(3, 16, 2), (3, 2, 32)]
 
 
 def test_a_loss_that_scans_another_axis_is_an_error():

@@ -173,6 +173,30 @@ def test_factors_start_as_in_peft_and_change_nothing():
     assert (other["layers"]["kernel"]["lora_a"] != stack["lora_a"]).all()
 
 
+@pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
+def test_other_rules_do_not_change_how_a_matrix_starts(impl):
+    params = noise({"a": {"kernel": (2, 4, 5)}, "layers": {"kernel": (3, 4, 4), "bias": (3, 4)}})
+    specs = "train layers lora 2", "train a lora 2 inputs [0, 1]; train layers[1:] lora 2"
+    every, some = (
+        unifreeze.partition(params, spec, key=jax.random.key(0, impl=impl))[0]["layers"]["kernel"]
+        for spec in specs
+    )
+    assert (every["lora_a"][1:] == some["lora_a"]).all()
+
+
+@pytest.mark.parametrize("split", [False, True])
+def test_each_factor_is_a_param_of_its_own(split):
+    model = nnx.Linear(4, 6, rngs=nnx.Rngs(0))
+    params = nnx.state(model) if split else model
+    trainable, frozen = halves(params, "train kernel lora 2")
+    blank, _ = unifreeze.partition(params, "train kernel lora 2", key=KEY)
+    nnx.replace_by_pure_dict(blank, pure := nnx.to_pure_dict(trainable))
+    update = pure["kernel"]["lora_a"] @ pure["kernel"]["lora_b"]
+    assert_close(unifreeze.combine(blank, frozen).kernel[...], model.kernel[...] + update)
+    tx = unifreeze.optimizer(params, "train kernel lora 2", optax.sgd(1.0, momentum=0.5))
+    assert_close(tx.update(blank, tx.init(blank))[0], optax.tree.scale(-1, trainable))
+
+
 def test_experts_start_alike_stacked_and_listed():
     expert = {"up": {"kernel": np.ones((4, 6), "f")}, "down": {"kernel": np.ones((6, 4), "f")}}
     listed = {"layers": [{"experts": [expert] * 3}] * 2}

@@ -6,6 +6,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from unifreeze.autodiff import jaxprs
+from unifreeze.autodiff.copies import unchanged_results, with_held
 from unifreeze.autodiff.replay import Replay
 from unifreeze.autodiff.values import Composite, Trained, Value, array_of, trains
 
@@ -24,23 +25,25 @@ def cond(
 
 
 def while_loop(replay: Replay, eqn: JaxprEqn, args: list[Value], _: Any) -> list[Value]:
-    first, count = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
-    constants = _handed_in(replay, args[: first + count], "while")
-
-    def run(name: str, own: list[Value], carry: list[Any]) -> list[Any]:
-        wanted = [True] * len(jaxprs.opened(eqn.params[name])[0].outvars)
-        results = replay.run(eqn.params[name], [*own, *_marked(carry, args)], wanted)
-        return replay.arrays(results, wanted, "while")
-
+    test, body = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
     # Under `vmap` a loop can have one condition for each example, which only JAX's own can run.
-    if jaxprs.types(jaxprs.opened(eqn.params["cond_jaxpr"])[0].outvars)[0].shape:
+    if jaxprs.types(jaxprs.opened(test)[0].outvars)[0].shape:
         return _marked(jaxprs.bind(eqn, [replay.densify(arg, "while") for arg in args]), args)
+    first, count = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
+    given = _handed_in(replay, args, "while")
+    of_test, of_body, carried = given[:first], given[first : first + count], given[first + count :]
+    held = {i: carried[i] for i, j in unchanged_results(body).items() if j == count + i}
+
+    def run(jaxpr: Any, constants: list[Value], carry: list[Any], wanted: list[bool]) -> list[Any]:
+        results = replay.run(jaxpr, [*constants, *with_held(_marked(carry, args), held)], wanted)
+        return [replay.densify(x, "while") for x, keep in zip(results, wanted, strict=True) if keep]
+
     results = lax.while_loop(
-        lambda carry: run("cond_jaxpr", constants[:first], carry)[0],
-        lambda carry: run("body_jaxpr", constants[first:], carry),
-        [replay.densify(arg, "while") for arg in args[first + count :]],
+        lambda carry: run(test, of_test, carry, [True])[0],
+        lambda carry: run(body, of_body, carry, [i not in held for i in range(len(carried))]),
+        [replay.densify(value, "while") for i, value in enumerate(carried) if i not in held],
     )
-    return _marked(results, args)
+    return with_held(_marked(results, args), held)
 
 
 def _handed_in(replay: Replay, args: list[Value], reason: str) -> list[Value]:

@@ -126,8 +126,8 @@ def dense_arrays(
 ) -> dict[str, str]:
     """The sliced or adapted arrays that `value_and_grad` and `on_parts` treat as a whole.
 
-    Use it when a slice or `lora` saves less than you expected. The result of training is the same;
-    only time and memory are lost. Unlike `grad`, this answers at once and makes no function.
+    Use it when a slice or `lora` saves less than you expected. Time and memory are lost, and in 16
+    bits so is what a merge rounds away. Unlike `grad`, this answers at once and makes no function.
 
     Examples:
         >>> import jax.numpy as jnp, unifreeze
@@ -174,7 +174,7 @@ def dense_leaves(call: ShapedCall, plan: Plan) -> dict[int, str]:
         if closes_over_tracers(traced, alive=traced.consts):
             dense.update((i, CLOSURE) for i, pair in pairs.items() if is_in_parts(pair))
         else:
-            dense.update(replayed(traced, pairs, [True])[1])
+            dense.update(replayed(traced, pairs, [True])[1].dense)
 
     jax.eval_shape(trace_with_adapters if plan.adapters else trace, call.arrays, call.arguments)
     return dense

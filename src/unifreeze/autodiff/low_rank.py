@@ -57,6 +57,10 @@ def dot_general(replay: Replay, eqn: JaxprEqn, args: list[Value], _: Any) -> Res
     if any(axes & (of_a - of_b) and axes & (of_b - of_a) for axes in (summed, free)):
         replay.dense[weight.source] = ACROSS_AXES
         return None
+    if (set(labels.weight) - summed - free) & (of_a ^ of_b):
+        replay.doubts.add((weight.source, "heads"))
+    if summed & of_a & of_b:
+        replay.doubts.add((weight.source, "layers"))
     rank = max((*labels.weight, *labels.other)) + 1
 
     def labelled(part: Any) -> tuple[Any, list[int]]:
@@ -108,7 +112,10 @@ def ragged_dot(replay: Replay, eqn: JaxprEqn, args: list[Value], _: Any) -> Resu
 def convolution(replay: Replay, eqn: JaxprEqn, args: list[Value], _: Any) -> Results:
     """A convolution to as many channels as the rank, and a pointwise one; or the reverse."""
     params, weight = eqn.params, args[1]
-    if not isinstance(weight, LowRank) or params["feature_group_count"] > 1:
+    if (
+        not isinstance(weight, LowRank)
+        or params["feature_group_count"] * params["batch_group_count"] > 1
+    ):
         return None
     numbers, shape = params["dimension_numbers"], jaxprs.types(eqn.invars)[1].shape
     outputs, inputs = numbers.rhs_spec[:2]
@@ -119,7 +126,8 @@ def convolution(replay: Replay, eqn: JaxprEqn, args: list[Value], _: Any) -> Res
         if _long_axes(pair[0]) <= {axis} and pair[0].shape[axis] == shape[axis]
         if pair[1].shape[:-1] == tuple(1 if i == axis else n for i, n in enumerate(shape))
     )
-    if (found := next(ends, None)) is None or params["batch_group_count"] > 1:
+    if (found := next(ends, None)) is None:
+        replay.doubts.add((weight.source, "layers"))
         return None
     axis, (pointwise, windowed) = found
     kept = ("window_strides", "padding", "lhs_dilation", "rhs_dilation", "dimension_numbers")

@@ -13,6 +13,7 @@ from unifreeze.autodiff.closures import closes_over_tracers
 from unifreeze.autodiff.low_rank import ACROSS_AXES
 from unifreeze.autodiff.model_state import run_with_state
 from unifreeze.autodiff.pairs import is_in_parts, replayed, type_of
+from unifreeze.autodiff.replay import Replay
 from unifreeze.autodiff.scanned_axes import check_layer_axes
 from unifreeze.backends import mutable
 from unifreeze.backends.flat import flatten
@@ -110,23 +111,24 @@ def _rewritten(of_arrays: OfArrays, pairs: Mapping[int, Pair], arguments: Any) -
     check_layer_axes({i: x.guess for i, x in cut.items() if x.guess}, traced, list(pairs))
     if closes_over_tracers(traced, alive=traced.consts):
         return None
-    results, dense = replayed(traced, pairs, [True] * len(traced.out_avals))
-    _warn_of_misread(pairs, dense)
+    results, replay = replayed(traced, pairs, [True] * len(traced.out_avals))
+    _warn_of_misread(pairs, replay)
     result, changes = others.fill(results)
     mutable.absorb(arguments, changes)
     return result
 
 
-def _warn_of_misread(pairs: Mapping[int, Pair], dense: Mapping[int, str]) -> None:
-    for pair in (pairs[i] for i, reason in dense.items() if reason == ACROSS_AXES):
-        adapters = pair.rest.adapters
-        warn(
-            f"the adapter of '{pair.path}' {adapters.shape} takes the axes "
-            f"{list(adapters.matrix.inputs)} for inputs and {list(adapters.matrix.outputs)} for "
-            "outputs, but the model multiplies by it in another way, so each step merges it. If "
-            "other axes are its inputs, name them in its rule, counted within one layer, as in "
-            "'lora 8 inputs [0, 1]'."
-        )
+def _warn_of_misread(pairs: Mapping[int, Pair], replay: Replay) -> None:
+    for i, pair in ((i, pair) for i, pair in pairs.items() if pair.is_adapted):
+        matrix = pair.rest.adapters.matrix
+        if replay.dense.get(i) == ACROSS_AXES or (i, matrix.guessed) in replay.doubts:
+            warn(
+                f"the adapter of '{pair.path}' {pair.rest.adapters.shape} takes the axes "
+                f"{list(matrix.inputs)} for inputs, {list(matrix.outputs)} for outputs and "
+                f"{list(matrix.layers)} for layers or experts, but the model multiplies by it in "
+                "another way. Name its inputs in its rule, counted within one layer, as in "
+                "'lora 8 inputs [0, 1]', or declare an axis of experts with a 'stacked' line."
+            )
 
 
 def _what_trains(halves: Halves) -> guard.Asked:

@@ -1,5 +1,6 @@
 """Replays a traced function of a model on what the two halves hold, without joining them."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -33,8 +34,8 @@ def type_of(pair: Pair) -> Any:
 
 def replayed(
     traced: Any, pairs: Mapping[int, Pair], wanted: Sequence[bool]
-) -> tuple[list[Any], dict[int, str]]:
-    """The results of a jaxpr of the `pairs`' arrays, and why any of those had to be joined."""
+) -> tuple[list[Any], Replay]:
+    """The results of a jaxpr of the `pairs`' arrays, and the pass, with what it has noted."""
     # The rules for slices need a plain base. Where it is in 8 bits, they work on a stand-in, and a
     # second pass takes the 8 bits to the places where they have used that.
     late = {
@@ -51,10 +52,10 @@ def replayed(
         return replay.arrays(replay.run(traced, values, wanted), [False] * len(wanted), "")
 
     if not late:
-        return run({}), replay.dense
+        return run({}), replay
     sliced = jax.make_jaxpr(run)({i: type_of(late[i]) for i in sorted(late)})
     results = replay.run(sliced, [_base(late[i]) for i in sorted(late)], wanted)
-    return list(map(array_of, results)), replay.dense
+    return list(map(array_of, results)), replay
 
 
 def _value(pair: Pair, i: int, widened: Any) -> Value:
@@ -68,7 +69,8 @@ def _value(pair: Pair, i: int, widened: Any) -> Value:
         region, matrix = factors.adapter.region, pair.rest.adapters.matrix
         factors = factors._replace(a=_on_each_device(factors.a), b=_on_each_device(factors.b))
         a, b = (_for_all_layers(x.astype(pair.dtype), region) for x in lined_up(factors, matrix))
-        value = LowRank(value, a, b, tuple((x, region.boxes[0][x]) for x in region.cut_axes), i)
+        cuts = tuple((axis, region.boxes[0][axis]) for axis in region.cut_axes)
+        value = LowRank(value, a, b, cuts, i, math.prod(matrix.sizes(region.shape)))
     return value
 
 

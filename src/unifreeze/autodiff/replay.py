@@ -45,6 +45,8 @@ class Replay:
     """The sliced parameters that every turn of a loop around this place is given whole."""
     composite_rules: Mapping[type, Mapping[str, "PrimitiveRule"]] = field(default_factory=dict)
     """For each kind of `Composite`, the operations that it goes through in its parts."""
+    doubts: set[tuple[int, str]] = field(default_factory=set)
+    """Adapted parameters that were used as if their `heads`, or their `layers`, were none."""
 
     def run(self, jaxpr: Any, args: Sequence[Value], wanted: Sequence[bool]) -> list[Value]:
         """The results of `jaxpr`. Only those that are `wanted` need pass gradients."""
@@ -71,12 +73,12 @@ class Replay:
         return replace(self, loop_constants=self.loop_constants | sources)
 
     def densify(self, value: Value, reason: str) -> Any:
-        """`value` as one array. If that costs more than its parts do, `reason` is noted."""
+        """`value` as one array. `reason` is noted, unless this is only a few rows of a table."""
         value = read(value)
         array = array_of(value)
-        if isinstance(value, Sliced) or (
-            isinstance(value, LowRank) and array.size > value.a.size + value.b.size
-        ):
+        if isinstance(value, Sliced):
+            self.dense.setdefault(value.source, reason)
+        if isinstance(value, LowRank) and 8 * array.size > value.matrix_size:
             self.dense.setdefault(value.source, reason)
         return array
 

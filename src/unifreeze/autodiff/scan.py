@@ -12,6 +12,7 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 
 from unifreeze.autodiff import jaxprs
+from unifreeze.autodiff.copies import unchanged_results, with_held
 from unifreeze.autodiff.feeds import feed_of, trained_layers
 from unifreeze.autodiff.replay import Replay
 from unifreeze.autodiff.segments import Segment, segments
@@ -34,10 +35,19 @@ def cut_scan(
     consts, stacks = args[:n_consts], args[n_consts + n_carry :]
     if not all(isinstance(v.aval, ShapedArray) for v in eqn.invars[n_consts:]):
         return None
-    carry = [replay.whole(value, "scan") for value in args[n_consts : n_consts + n_carry]]
-    scan = _Scan(replay.in_loop(consts), eqn, consts, [True] * n_carry + wanted[n_carry:])
+    # What the loop only hands back stays as it is. `precompute` needs the trunk unchanged.
+    found = {} if replay.flatten else unchanged_results(eqn.params["jaxpr"])
+    kept = {
+        result: args[i]
+        for result, i in found.items()
+        if (i == n_consts + result if result < n_carry else i >= n_consts + n_carry)
+    }
+    held = {i: value for i, value in kept.items() if i < n_carry}
+    carry = [replay.whole(args[n_consts + i], "scan") for i in range(n_carry) if i not in held]
+    wanted = [(i < n_carry or keep) and i not in kept for i, keep in enumerate(wanted)]
+    scan = _Scan(replay.in_loop([*consts, *held.values()]), eqn, consts, held, wanted)
     carry, outputs = scan.run(carry, stacks, eqn.params["length"])
-    return [*carry, *outputs]
+    return [kept.get(i, x) for i, x in enumerate([*with_held(carry, held), *outputs])]
 
 
 @dataclass(frozen=True)
@@ -45,6 +55,8 @@ class _Scan:
     replay: Replay
     eqn: JaxprEqn
     consts: list[Value]
+    held: dict[int, Value]
+    """By their positions in the carry, the values that no layer changes. They are not carried."""
     wanted: list[bool]
 
     def run(self, carry: list[Value], stacks: list[Value], length: int) -> CarryAndOutputs:
@@ -61,7 +73,9 @@ class _Scan:
         self, carry: list[Value], stacks: list[Value], segment: Segment
     ) -> CarryAndOutputs:
         feeds = [feed_of(self.replay, stack, segment) for stack in stacks]
-        differentiated = any(map(trains, [*self.consts, *carry])) or any(x.trains for x in feeds)
+        differentiated = any(map(trains, [*self.consts, *self.held.values(), *carry])) or any(
+            x.trains for x in feeds
+        )
         is_short = differentiated and self._is_short(segment)
         # `precompute` stores part of a layer that is written out, and has to see its products.
         defers = differentiated and not (is_short and self.replay.flatten)
@@ -90,9 +104,10 @@ class _Scan:
         return mark(last), mark(outputs)
 
     def _run_layer(self, carry: list[Value], layer: list[Value]) -> tuple[list[Any], list[Any]]:
-        args = [*self.consts, *carry, *layer]
+        args = [*self.consts, *with_held(carry, self.held), *layer]
         results = self.replay.run(self.eqn.params["jaxpr"], args, self.wanted)
         arrays = self.replay.arrays(results, self.wanted, "scan")
+        arrays = [array for i, array in enumerate(arrays) if i not in self.held]
         return arrays[: len(carry)], arrays[len(carry) :]
 
     def _is_short(self, segment: Segment) -> bool:

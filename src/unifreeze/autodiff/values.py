@@ -120,13 +120,15 @@ class LowRank:
     """Outside these layers the factors are zero. To forget that costs only time."""
     source: int = field(metadata={"static": True})
     """The position of the parameter that this came from."""
+    matrix_size: int = field(metadata={"static": True})
+    """How many elements each matrix of that parameter has."""
 
     @property
     def parts(self) -> tuple[Any, ...]:
         return self.a, self.b
 
     def rebuilt(self, base: Value, parts: Sequence[Any], cuts: Cuts = ()) -> "LowRank":
-        return LowRank(base, parts[0], parts[1], cuts, self.source)
+        return replace(self, base=base, a=parts[0], b=parts[1], cuts=cuts)
 
     def dense(self) -> Any:
         return with_update(array_of(self.base), self.a, self.b)

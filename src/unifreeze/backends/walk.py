@@ -30,7 +30,7 @@ class Visit(NamedTuple):
 
 
 class Several(NamedTuple):
-    """A dict to put in the place of one leaf. If the leaf is in a box, each value gets such a box."""
+    """A dict to put in the place of one leaf. If that is in a box, each value gets one."""
 
     values: dict[str, Any]
     axis_names: Mapping[str, tuple[Hashable, ...]]

@@ -42,9 +42,8 @@ _DENSE_FIXES = {
 """By the causes that `dense_arrays` gives. A loss that reads values is refused before this."""
 _MERGED_FIXES = {
     ACROSS_AXES: "If other axes are its inputs, name them, as in 'lora 8 inputs [0, 1]'",
-    "conv_general_dilated": "Train a convolution that has groups without 'lora'",
+    "conv_general_dilated": "Train one that has groups without 'lora', or else name its 'inputs'",
     "dot_general": "Adapt only one side of the product",
-    "scan": "Scan over the stack, or close over it, and do not carry it",
     CLOSURE: _DENSE_FIXES[CLOSURE],
 }
 
@@ -213,7 +212,7 @@ def _running_dense(call: ShapedCall, plan: Plan) -> Iterator[str]:
         if adapted := [plan.view.path(i) for i in ordered if i in plan.adapters]:
             yield (
                 f"the adapter of {cited(adapted)} is merged because of {cause}: each step makes "
-                f"the whole matrix and computes its whole gradient. "
+                f"the whole matrix and its whole gradient, and in 16 bits loses small updates. "
                 f"{_MERGED_FIXES.get(cause, _DENSE_FIX)}."
             )
         if not (names := [plan.view.path(i) for i in ordered if i not in plan.adapters]):

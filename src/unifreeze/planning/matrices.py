@@ -211,7 +211,7 @@ class Matrices:
         if _TAKES_WIDTH.search(_name(node)):
             return [(axis,) for axis in ([own[0]] if own[0] in wide else wide)]
         if _GIVES_WIDTH.search(_name(node)):
-            return [_without(own, [axis]) for axis in ([own[-1]] if own[-1] in wide else wide)]
+            return [_without(own, (axis,)) for axis in ([own[-1]] if own[-1] in wide else wide)]
         return [own[:-1] if axis == own[-1] else (axis,) for axis in wide]
 
     def _at_model_width(self, node: Node, own: Axes) -> Axes:

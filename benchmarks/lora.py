@@ -24,6 +24,7 @@ MODEL, VOCABULARY, BATCH = "HuggingFaceTB/SmolLM2-135M", 49_152, (2, 128)
 CONTENDERS = {
     OURS: ("lora_smollm", "step"),
     EIGHT_BITS: ("lora_smollm", "step_in_8_bits"),
+    "JAX by hand": ("lora_smollm", "step_by_hand"),
     "PEFT": ("lora_peft", "step"),
 }
 
@@ -64,10 +65,10 @@ def on_text():
     return lora_smollm.on_text(download())
 
 
-def beside_peft():
+def beside_peft(rounds):
     tokens = np.random.default_rng(1).integers(VOCABULARY, size=(BATCH[0], BATCH[1] + 1))
     batch = tokens[:, :-1].copy(), tokens[:, 1:].copy()
-    found = processes.in_turn(CONTENDERS, (download(), batch), rounds=1, steps=4, cores=1)
+    found = processes.in_turn(CONTENDERS, (download(), batch), rounds, steps=4, cores=1)
     check_losses("SmolLM2", found)
     return found
 
@@ -77,7 +78,8 @@ def main():
     add = parser.add_argument
     add("--parts", nargs="+", choices=PARTS, help="only these; the docs are left alone")
     add("--cases", nargs="+", default=[], metavar="WORD", help="only steps with all these words")
-    add("--seconds", type=float, default=3, help="how long to time each recipe (default 3)")
+    add("--seconds", type=float, default=2, help="how long to time each recipe (default 2)")
+    add("--rounds", type=int, default=1, help="processes for each on SmolLM2 (default 1)")
     add("--out", type=Path, help="write the JSON into this folder, and leave the docs alone")
     args = parser.parse_args()
     os.environ["JAX_PLATFORMS"] = "cpu"
@@ -85,7 +87,11 @@ def main():
     installed = {x.name: x.version for x in distributions()}
     versions = {name: installed[name] for name in LIBRARIES if name in installed}
     results = {"device": page.CPU, "versions": versions}
-    run = {"steps": lambda: steps(args.cases, args.seconds), "peft": beside_peft, "text": on_text}
+    run = {
+        "steps": lambda: steps(args.cases, args.seconds),
+        "peft": lambda: beside_peft(args.rounds),
+        "text": on_text,
+    }
     for part in args.parts or (["steps"] if args.cases else PARTS):
         results[part] = run[part]()
         if args.out:

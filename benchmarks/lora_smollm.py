@@ -6,13 +6,14 @@ from pathlib import Path
 import jax
 import llama
 import loops
+import lora_by_hand
 import numpy as np
 import optax
 from from_examples import llama_model
 from lora_cases import with_first_factors
 from lora_settings import RULE
-from measure import Compiled
 from recipes import ADAMW
+from smollm_jax import step_of
 
 import unifreeze
 
@@ -25,19 +26,23 @@ def _load(folder, bits):
     return unifreeze.transfer(folder / "model.safetensors", empty, rename=llama_model.RENAME)[0]
 
 
+def _ours(halves):
+    loss = unifreeze.on_parts(partial(llama.loss, CONFIG))
+    optimizer = partial(unifreeze.optimizer, SHAPES, SPEC, ADAMW)
+    return with_first_factors(loops.Halves(*halves, loss, optimizer))
+
+
 def step(folder, batch, bits=None):
-    """A call that takes one step and returns its loss."""
-    halves = loops.Halves(
-        *_load(folder, bits),
-        unifreeze.on_parts(partial(llama.loss, CONFIG)),
-        partial(unifreeze.optimizer, SHAPES, SPEC, ADAMW),
-    )
-    call = Compiled(loops.plain(with_first_factors(halves), batch))
-    call.compile()
-    return lambda: float(jax.block_until_ready((call(), call.params))[0])
+    return step_of(_ours(_load(folder, bits)), batch)
 
 
 step_in_8_bits = partial(step, bits=8)
+
+
+def step_by_hand(folder, batch):
+    weights, _ = unifreeze.transfer(folder / "model.safetensors", SHAPES, rename=llama_model.RENAME)
+    factors = lora_by_hand.factors_in(_ours(unifreeze.partition(SHAPES, SPEC)).trainable)
+    return step_of(lora_by_hand.halves(CONFIG, factors, weights), batch)
 
 
 def on_text(folder):

@@ -318,3 +318,18 @@ def test_a_stack_that_a_loop_hands_back_stays_in_its_parts(loop, spec):
         assert_like_merging(loss, *parts)
     if loop != "while" or "lora" in spec:
         assert unifreeze.dense_arrays(loss, params, spec) == {}
+
+
+@pytest.mark.parametrize("bits", [None, 8])
+def test_the_product_that_accelerators_get_is_the_same(bits):
+    params, loss = model_of(*USES["scan"])
+    parts = halves(params, "train layers[-2:] lora 2", bits=bits)
+    step = jax.grad(unifreeze.on_parts(loss))
+    assert jax.jit(step).trace(*parts).lower(lowering_platforms=("cuda",)).as_text()
+    eqns = [eqn for eqn in program(step, *parts) if eqn.primitive.name == "widened_product"]
+    assert eqns
+    for eqn in eqns:
+        arrays = noise([x.aval for x in eqn.invars], size=3)
+        arrays = [x if x.ndim else abs(x) for x in arrays]
+        found = widened_product._behind_barrier(*arrays, **eqn.params)
+        assert_close(found, widened_product._at_once(*arrays, **eqn.params))

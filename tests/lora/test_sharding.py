@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 from lora.by_hand import KEY, assert_close, halves, noise
 
 import unifreeze
+from unifreeze.autodiff import widened_product
 
 PARAMS = noise(
     {
@@ -148,3 +149,21 @@ def test_boxed_parameters_train():
         tuned = unifreeze.combine(optax.apply_updates(trainable, updates), frozen)
         assert tuned["params"]["kernel"].names == (None, "model")
         assert (module.apply(tuned, x) ** 2).sum() < before
+
+
+def test_eight_bits_are_widened_in_chunks_inside_a_shard_map(monkeypatch):
+    monkeypatch.setattr(widened_product, "_CHUNK", 12)
+    parts, x = halves(PARAMS, "train embed lora 3", bits=8), noise((8, 8))
+
+    def own(params, x):
+        table = params["embed"]["embedding"]
+        return jnp.sin(jnp.tanh(x @ table.T) @ table).sum()
+
+    mapped = jax.shard_map(
+        lambda *args: jax.lax.psum(unifreeze.on_parts(own)(*args), "data"),
+        mesh=make_mesh(AxisType.Auto),
+        in_specs=(P(), P(), P("data")),
+        out_specs=P(),
+    )
+    expected = jax.grad(lambda half: own(unifreeze.combine(half, parts[1]), x))(parts[0])
+    assert_close(jax.jit(jax.grad(mapped))(*parts, x), expected)

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.core import ShapedArray
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
@@ -126,7 +125,7 @@ def _in_chunks(form: _Form, other: Any, values: Any, scale: Any, size: int) -> A
             return result + chunk
         return lax.dynamic_update_slice_in_dim(result, chunk, start, labels.result.index(label))
 
-    result = jnp.zeros(form.result_shape(other), wide)
+    result = jnp.zeros_like(other, wide, form.result_shape(other))
     result = lax.fori_loop(0, length // step, lambda i, x: with_chunk(x, i * step, step), result)
     if rest := length % step:
         result = with_chunk(result, length - rest, rest)
@@ -134,7 +133,11 @@ def _in_chunks(form: _Form, other: Any, values: Any, scale: Any, size: int) -> A
 
 
 def _type(other: Any, *_: Any, form: _Form) -> Any:
-    return ShapedArray(form.result_shape(other), form.result_dtype)
+    """Inside `shard_map` both operands vary alike between the devices, and so does the result."""
+    whole = other.sharding.update(spec=jax.P())
+    return other.update(
+        shape=form.result_shape(other), dtype=form.result_dtype, weak_type=False, sharding=whole
+    )
 
 
 def _with_tangent(arrays: Any, tangents: Any, *, form: _Form) -> Any:

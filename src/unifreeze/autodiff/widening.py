@@ -36,7 +36,7 @@ class LateReplay(Replay):
     """A pass that copies a frozen layer out of its stack for each product alone, as it widens."""
 
     def apply(self, eqn: JaxprEqn, args: list[Value], wanted: list[bool]) -> list[Value]:
-        if eqn.primitive.name == "dot_general" and any(wanted):
+        if eqn.primitive.name == "dot_general" and any(wanted) and not inside_shard_map():
             for side, (weight, other) in enumerate([args, args[::-1]]):
                 is_layer = isinstance(weight, Deferred) and not weight.trains
                 if is_layer and trains(other) and (found := _as_one_operation(eqn, args, side)):
@@ -56,7 +56,7 @@ def _as_one_operation(eqn: JaxprEqn, args: list[Value], side: int) -> Results:
     weight, other = args[side], args[1 - side]
     types = jaxprs.types([*eqn.invars, *eqn.outvars])
     is_plain = isinstance(other, Trained) or not (trains(other) or isinstance(other, Scaled))
-    if not is_plain or inside_shard_map() or jaxprs.is_sharded(*types):
+    if not is_plain or jaxprs.is_sharded(*types):
         return None
     if len({x.dtype for x in types[:2]}) > 1 or types[2].dtype.kind == "c":
         return None

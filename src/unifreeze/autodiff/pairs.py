@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from unifreeze.autodiff import jaxprs
+from unifreeze.autodiff.late_copies import LateReplay
 from unifreeze.autodiff.primitives import COMPOSITE_RULES, RULES
 from unifreeze.autodiff.replay import Replay
 from unifreeze.autodiff.values import LowRank, Scaled, Trained, Value, array_of, value_of
-from unifreeze.autodiff.widening import LateReplay
 from unifreeze.planning.eight_bits import EightBits
 from unifreeze.planning.factors import lined_up
 from unifreeze.planning.halves import Pair

@@ -14,10 +14,10 @@ from jax.extend.core import JaxprEqn
 from unifreeze.autodiff import jaxprs
 from unifreeze.autodiff.copies import unchanged_results, with_held
 from unifreeze.autodiff.feeds import feed_of, trained_layers
+from unifreeze.autodiff.late_copies import copies_late
 from unifreeze.autodiff.replay import Replay
 from unifreeze.autodiff.segments import Segment, segments
 from unifreeze.autodiff.values import Trained, Value, array_of, read, trains
-from unifreeze.autodiff.widening import copies_late
 
 # A loop has to stack what its backward pass needs. Up to here, writing the layers out is faster
 # and smaller, and compiles in about the same time.

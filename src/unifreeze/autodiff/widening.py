@@ -9,13 +9,10 @@ from unifreeze.autodiff import jaxprs
 from unifreeze.autodiff.low_rank import look_up_part
 from unifreeze.autodiff.products import Labels, on_automatic_axes
 from unifreeze.autodiff.replay import Replay
-from unifreeze.autodiff.values import Deferred, Scaled, Trained, Value, array_of, trains
+from unifreeze.autodiff.values import Scaled, Trained, Value, array_of, trains
 from unifreeze.autodiff.widened_product import widened_product
-from unifreeze.planning.shards import inside_shard_map
 
 Results = list[Value] | None
-
-_COPY_EARLY = frozenset({"remat", "ragged_dot_general", "conv_general_dilated"})
 
 
 def product(replay: Replay, eqn: JaxprEqn, args: list[Value], wanted: list[bool]) -> Results:
@@ -29,30 +26,11 @@ def product(replay: Replay, eqn: JaxprEqn, args: list[Value], wanted: list[bool]
 
 def dot_general(replay: Replay, eqn: JaxprEqn, args: list[Value], wanted: list[bool]) -> Results:
     side = 1 if isinstance(args[1], Scaled) else 0
-    return _as_one_operation(eqn, args, side) or product(replay, eqn, args, wanted)
+    return as_one_operation(eqn, args, side) or product(replay, eqn, args, wanted)
 
 
-class LateReplay(Replay):
-    """A pass that copies a frozen layer out of its stack for each product alone, as it widens."""
-
-    def apply(self, eqn: JaxprEqn, args: list[Value], wanted: list[bool]) -> list[Value]:
-        if eqn.primitive.name == "dot_general" and any(wanted) and not inside_shard_map():
-            for side, (weight, other) in enumerate([args, args[::-1]]):
-                is_layer = isinstance(weight, Deferred) and not weight.trains
-                if is_layer and trains(other) and (found := _as_one_operation(eqn, args, side)):
-                    return found
-        return super().apply(eqn, args, wanted)
-
-
-def copies_late(replay: Replay, scan: JaxprEqn) -> bool:
-    """Whether the frozen matrices of this loop are copied one at a time, as they are needed."""
-    if inside_shard_map() or jaxprs.is_sharded(*jaxprs.types(scan.invars)):
-        return False
-    operations = set(map(jaxprs.operation, jaxprs.nested(scan)))
-    return isinstance(replay, LateReplay) and not operations & _COPY_EARLY
-
-
-def _as_one_operation(eqn: JaxprEqn, args: list[Value], side: int) -> Results:
+def as_one_operation(eqn: JaxprEqn, args: list[Value], side: int) -> Results:
+    """The product through `widened_product`, if that can do it. The weight is on `side`."""
     weight, other = args[side], args[1 - side]
     types = jaxprs.types([*eqn.invars, *eqn.outvars])
     is_plain = isinstance(other, Trained) or not (trains(other) or isinstance(other, Scaled))

@@ -1,7 +1,6 @@
 """SmolLM2 in JAX: a step with adapters on all its linear layers, and its loss on a text."""
 
 from functools import partial
-from pathlib import Path
 
 import jax
 import llama
@@ -48,12 +47,14 @@ def step_by_hand(folder, batch):
 def on_text(folder):
     """How 8 bits change the model, before any training.
 
-    The text is from the opening of Isaac Newton's Opticks (1730), which is in the public domain,
-    as Project Gutenberg's Distributed Proofreaders transcribed it.
+    The text is the start of "Naming and binding" in Python's language reference, which comes with
+    the interpreter.
     """
+    from pydoc_data.topics import topics
+
     from tokenizers import Tokenizer
 
-    text = Path(__file__).with_name("opticks.txt").read_text("utf-8")
+    text = " ".join(topics["naming"].split()[:700])
     tokens = np.array([Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids])
     logits_of = jax.jit(unifreeze.on_parts(partial(llama_model.logits, CONFIG)))
     wide, narrow = (logits_of(*_load(folder, bits), tokens[:, :-1]) for bits in (None, 8))

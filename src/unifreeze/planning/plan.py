@@ -256,8 +256,9 @@ def _compile(view: View, rules: Rules, _idle_groups: object) -> tuple[Plan, tupl
         kinds = sorted({str(leaf.dtype or "not an array") for leaf in view.leaves})
         raise SpecError(
             f"the model has no floating-point parameters ({len(view.leaves)} leaves: "
-            f"{', '.join(kinds) or 'none'}). Pass the parameters first and the spec second; for a "
-            "container that is no pytree, see register_backend."
+            f"{', '.join(kinds) or 'none'}). Pass the parameters first and the spec second. In "
+            "place of a checkpoint's path, pass its arrays or their shapes. For a container that "
+            "is no pytree, see register_backend."
         )
     matches = RuleMatches(view, rules)
     pieces = resolve(matches, rules)

@@ -200,6 +200,17 @@ def test_a_whole_model_is_not_written_into(tmp_path):
         unifreeze.export_peft(tmp_path, halves_of(model(), SPEC), base(), rename=RENAME)
 
 
+@pytest.mark.parametrize(
+    ("other", "config"), [("layers.0.up", {}), ("project", {"tie_word_embeddings": True})]
+)
+def test_a_matrix_of_the_tables_shape_is_not_taken_for_the_head(tmp_path, other, config):
+    like = {f"model.{name}.weight": random(6, 4) for name in ("embed_tokens", other)}
+    save_file(like, file := tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps(config | {"architectures": ["AForCausalLM"]}))
+    unifreeze.export_peft(tmp_path / "out", halves_of(like, "train **.embed_tokens lora 2"), file)
+    assert "base_model.model.lm_head.lora_A.weight" in load_file(tmp_path / "out" / WEIGHTS)
+
+
 def test_a_name_that_ends_another_is_targeted_alone(tmp_path):
     like = {"fc.weight": random(3, 4), "inner.fc.weight": random(3, 4)}
     halves = halves_of(like, "train fc lora 2")

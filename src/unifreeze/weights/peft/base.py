@@ -20,6 +20,7 @@ from unifreeze.weights.peft.tuned import Tuned
 from unifreeze.weights.rename import Renames
 
 _DECODER = re.compile(r"(ForCausalLM|LMHeadModel)$")
+_IN_A_BLOCK = re.compile(r"(^|\.)\d+\.")
 _PASS_THE_MODULE = "Pass the module as like; one on the meta device will do."
 
 
@@ -121,9 +122,14 @@ class Base:
         return is_ours_a_table and not self.is_module and not self.other_uses(j)
 
     def _has_own_head(self, j: int) -> bool:
+        """Another matrix may have the table's shape by chance, so those in blocks do not count."""
         others = (k for k, x in enumerate(self.parts) if k != j and x.shape == self.parts[j].shape)
-        has_twin = not all(map(self._is_table, others))
-        return has_twin and not self._config.get("is_encoder_decoder")
+        twins = [module_of(self.names[k]) for k in others if not self._is_table(k)]
+        if self._config.get("is_encoder_decoder"):
+            return False
+        if self._config.get("tie_word_embeddings"):
+            return any(ends_with(name, [HEAD]) for name in twins)
+        return not all(map(_IN_A_BLOCK.search, twins))
 
     @property
     def _is_decoder(self) -> bool:

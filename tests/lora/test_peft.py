@@ -218,6 +218,12 @@ def test_a_name_that_ends_another_is_targeted_alone(tmp_path):
     assert json.loads((tmp_path / CONFIG).read_text())["target_modules"] == "fc"
 
 
+def test_a_layer_is_not_targeted_by_its_bare_number(tmp_path):
+    like = {"body.0.weight": random(3, 4), "head.1.weight": random(2, 3)}
+    unifreeze.export_peft(tmp_path, halves_of(like, "train head lora 2"), like)
+    assert json.loads((tmp_path / CONFIG).read_text())["target_modules"] == ["head.1"]
+
+
 SETTING = {"r": 4, "lora_alpha": 3, "use_rslora": True, "target_modules": ["qkv"]}
 SETTING |= {"layers_to_transform": [1, 2], "use_dora": False, "of_a_later_release": None}
 

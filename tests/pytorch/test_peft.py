@@ -399,6 +399,14 @@ def test_layers_that_peft_adapts_differently_are_refused(tmp_path, layer, path, 
         unifreeze.export_peft(tmp_path / "out", halves, module)
 
 
+def test_a_namesake_without_weights_is_not_targeted(tmp_path):
+    layers = {"first": torch.nn.Identity(), "second": torch.nn.Linear(4, 6)}
+    module = torch.nn.ModuleDict({k: torch.nn.ModuleDict({"skip": x}) for k, x in layers.items()})
+    params = {name: x.numpy() for name, x in module.state_dict().items()}
+    unifreeze.export_peft(tmp_path, blank(params, "train second lora 2"), module)
+    assert loaded(module, tmp_path).targeted_module_names == ["second.skip"]
+
+
 def test_param_groups_points_to_peft():
     with pytest.raises(SpecError, match=r"peft\.get_peft_model") as error:
         unifreeze.param_groups(convnet()[0], "train first lora 2", {"lr": 0.1})

@@ -82,11 +82,12 @@ def export_peft(
     adapted, checkpoint = [layer.name for layer in updates], [] if base.is_module else base.names
     saved, experts = saved_modules(ours, base, adapted), in_mixtures(adapted, checkpoint)
     tensors = {k: x for layer, update in updates.items() for k, x in layer.tensors(update).items()}
+    modules = [name for name, _ in like.named_modules()] if hasattr(like, "named_modules") else []
     config = {
         "peft_type": "LORA",
         "base_model_name_or_path": getattr(like, "name_or_path", None) or None,
         "inference_mode": True,
-        **_lora_options(updates, modules_around(base.names), experts),
+        **_lora_options(updates, [*modules, *modules_around(base.names)], experts),
         **saved.options,
     }
     if any(ends_with(name, TIED_NAMES) for name in (*tied, *saved.tied)):
@@ -155,8 +156,12 @@ def _lora_options(
 
 
 def _targets(names: Sequence[str], modules: Sequence[str]) -> list[str] | str:
-    """The shortest end of each name that catches no other module, or else a regular expression."""
+    """The shortest end of each name that catches no other module, or else a regular expression.
+
+    A bare number would also catch what has no weights in another `Sequential`.
+    """
     others = {end for module in set(modules).difference(names) for end in _ends(module)}
+    others |= {end for name in names for end in _ends(name) if end.isdigit()}
     ends = [next((end for end in _ends(name) if end not in others), "") for name in names]
     return sorted(set(ends)) if all(ends) else "|".join(map(re.escape, names))
 

@@ -289,6 +289,14 @@ def test_port_carries_adapters():
     assert "inputs" not in str(unifreeze.port("train head lora 2 inputs [0]", model(), base()))
 
 
+def test_port_keeps_inputs_that_overrule_the_usual_ones():
+    params = {"fc": {"kernel": random(4, 4)}}
+    ported = unifreeze.port(
+        "train fc lora 2 inputs [1]", params, {"mix": params["fc"]}, rename={"fc": "mix"}
+    )
+    assert str(ported).endswith(" lora 2 inputs [1]")
+
+
 def test_port_keeps_the_decay_of_adapters():
     ported = unifreeze.port(
         "train layers lora 2 decay 0.5", model(), base(), rename={"layers": "h"}

@@ -211,6 +211,18 @@ def test_a_matrix_of_the_tables_shape_is_not_taken_for_the_head(tmp_path, other,
     assert "base_model.model.lm_head.lora_A.weight" in load_file(tmp_path / "out" / WEIGHTS)
 
 
+def test_a_head_of_our_own_is_not_tied_to_the_table(tmp_path):
+    save_file({"embed_tokens.weight": random(6, 4)}, file := tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps({"architectures": ["AForCausalLM"]}))
+    params = {"embed_tokens": {"embedding": random(6, 4)}, "head": {"kernel": random(6, 4).T}}
+    halves = halves_of(params, "train embed_tokens lora 2")
+    with pytest.raises(MismatchError, match="send the table to both"):
+        unifreeze.export_peft(tmp_path / "out", halves, file)
+    both = {"embed_tokens": ["embed_tokens", "head"]}
+    unifreeze.export_peft(tmp_path / "out", halves, file, rename=both)
+    assert json.loads((tmp_path / "out" / CONFIG).read_text())["target_modules"] == ["embed_tokens"]
+
+
 def test_a_name_that_ends_another_is_targeted_alone(tmp_path):
     like = {"fc.weight": random(3, 4), "inner.fc.weight": random(3, 4)}
     halves = halves_of(like, "train fc lora 2")

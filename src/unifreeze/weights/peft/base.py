@@ -12,7 +12,7 @@ from unifreeze.spec.peft_config import HEAD, TOKEN_TABLES, ends_with, read_json
 from unifreeze.view.paths import dotted
 from unifreeze.weights.file_array import FileArray
 from unifreeze.weights.files import read_checkpoint
-from unifreeze.weights.model import Model
+from unifreeze.weights.model import Model, ModelArray
 from unifreeze.weights.pairing.pieces import Pair
 from unifreeze.weights.pairing.ties import find_copies
 from unifreeze.weights.peft.layers import Layer, module_of
@@ -104,6 +104,12 @@ class Base:
                 f"'{self.names[j]}' trains and is tied to '{self.names[uses[0]]}', but PEFT ties "
                 "only one table and one output layer."
             )
+        if head := self._our_spare_head(j):
+            raise MismatchError(
+                f"'{self.names[j]}' trains and is also the output layer in like, which has no "
+                f"place for '{head}'. If that is the model's own head, send the table to both in "
+                "rename=."
+            )
         return True
 
     def other_uses(self, j: int) -> list[int]:
@@ -120,6 +126,12 @@ class Base:
             self._ours.is_table(x.target) for x in self.pairs if x.source.part == j
         )
         return is_ours_a_table and not self.is_module and not self.other_uses(j)
+
+    def _our_spare_head(self, j: int) -> ModelArray | None:
+        """A matrix of ours that has the shape of table `j`, and no counterpart."""
+        paired, shape = {pair.target.part for pair in self.pairs}, sorted(self.parts[j].shape)
+        spare = (x for i, x in enumerate(self._ours.parts) if i not in paired and x.can_train)
+        return next((x for x in spare if sorted(x.shape) == shape), None)
 
     def _has_own_head(self, j: int) -> bool:
         """Another matrix may have the table's shape by chance, so those in blocks do not count."""

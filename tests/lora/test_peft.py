@@ -223,6 +223,15 @@ def test_a_head_of_our_own_is_not_tied_to_the_table(tmp_path):
     assert json.loads((tmp_path / "out" / CONFIG).read_text())["target_modules"] == ["embed_tokens"]
 
 
+@pytest.mark.parametrize(("seed", "saved"), [(0, ["embed_tokens"]), (1, None)])
+def test_rows_go_out_alone_only_if_peft_would_not_share_them(tmp_path, seed, saved):
+    like = {"embed_tokens.weight": random(6, 4), "lm_head.weight": random(6, 4, seed=seed)}
+    like["fc.weight"] = random(4, 4)
+    halves = halves_of(like, "train fc lora 2; train embed_tokens.weight[:2]")
+    unifreeze.export_peft(tmp_path, halves, like)
+    assert json.loads((tmp_path / CONFIG).read_text())["modules_to_save"] == saved
+
+
 def test_a_name_that_ends_another_is_targeted_alone(tmp_path):
     like = {"fc.weight": random(3, 4), "inner.fc.weight": random(3, 4)}
     halves = halves_of(like, "train fc lora 2")

@@ -6,6 +6,8 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any, NoReturn
 
+import numpy as np
+
 from unifreeze.errors import MismatchError
 from unifreeze.planning.matrices import Matrices
 from unifreeze.spec.peft_config import HEAD, TOKEN_TABLES, ends_with, read_json
@@ -84,7 +86,19 @@ class Base:
         """Whether PEFT would share some rows of part `j` with a head exactly if we do."""
         is_tied = bool(self.other_uses(j))
         ties = self._config.get("tie_word_embeddings", is_tied and bool(self._config))
-        return self._is_token_table(j) and ties == is_tied
+        if not self._is_token_table(j) or ties != is_tied:
+            return False
+        return is_tied or self.is_module or not self._may_have_copy(j)
+
+    def _may_have_copy(self, j: int) -> bool:
+        """A state dict shows a tie only by having the same values twice."""
+        model, own = self.model, self.origins[j]
+        return any(
+            not (model.has_value(own) and model.has_value(k))
+            or np.array_equal(model.arrays.get(own).read(), model.arrays.get(k).read())
+            for other, k in enumerate(self.origins)
+            if other != j and self.parts[other].shape == self.parts[j].shape
+        )
 
     def _is_token_table(self, j: int) -> bool:
         """Whether it has one of the names that transformers gives the embedding of tokens."""

@@ -342,3 +342,11 @@ def test_port_does_not_adapt_a_part_of_a_fused_layer():
     fused, rename = {"qk": {"kernel": random(4, 6)}}, {"q": "qk[:3]", "k": "qk[3:]"}
     with pytest.raises(SpecError, match="'lora' adapts whole matrices"):
         unifreeze.port("train q lora 2", apart, fused, rename=rename)
+
+
+def test_a_matrix_in_a_block_is_no_head_even_with_the_shape_of_the_table():
+    square = jax.ShapeDtypeStruct((8, 8), np.float32)
+    params = {"embed_tokens": {"embedding": square}, "layers": [{"q": {"kernel": square}}]}
+    setting = {"r": 2, "target_modules": ["embed_tokens"], "task_type": "CAUSAL_LM"}
+    with pytest.raises(unifreeze.MismatchError, match="in one of its uses"):
+        unifreeze.Spec.from_dialect("peft", setting, params)

@@ -353,3 +353,11 @@ def test_a_tied_nnx_table_is_adapted_in_both_uses_beside_changing_state():
     factors = nnx.to_pure_dict(trainable)["embed"]["embedding"]
     model.embed.embedding[...] += factors["lora_a"] @ factors["lora_b"]
     assert_close((value, state), (model(ids), nnx.state(model, nnx.BatchStat)))
+
+
+def test_halves_with_a_box_for_each_factor_can_be_pickled():
+    params = {"dense": {"kernel": nn.Partitioned(noise((4, 6)), (None, "model"))}}
+    parts = halves(params, "train dense lora 2", bits=8)
+    unpickled = pickle.loads(pickle.dumps(parts))
+    assert_close(unpickled, parts)
+    assert_close(unifreeze.combine(*unpickled), unifreeze.combine(*parts))

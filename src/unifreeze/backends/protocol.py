@@ -219,7 +219,16 @@ def read_pytree(node: Any, is_leaf: Callable[[Any], bool]) -> Contents:
     pairs, treedef = jax.tree_util.tree_flatten_with_path(
         node, is_leaf=lambda child: child is not node and is_leaf(child)
     )
-    return Contents([Entry(plain_keys(path), value) for path, value in pairs], treedef.unflatten)
+    return Contents([Entry(plain_keys(path), value) for path, value in pairs], Unflatten(treedef))
+
+
+class Unflatten(NamedTuple):
+    """`treedef.unflatten`, which pickle cannot write."""
+
+    treedef: Any
+
+    def __call__(self, values: list[Any]) -> Any:
+        return self.treedef.unflatten(values)
 
 
 def read_children(node: Any) -> Contents:

@@ -33,7 +33,7 @@ def _could_be_the_head(outline: Outline, node: Node) -> bool:
     for found in view.parameters(view.root):
         if outline.kinds.of(found) == "embedding":
             tables.append(view.leaf(found).size)
-        else:
+        elif not any(segment.isdigit() for segment in found.path):  # No head is in a block.
             others.append(sorted(view.leaf(found).shape))
     leaf = view.leaf(node)
     is_table = outline.kinds.of(node) == "embedding"

@@ -1,6 +1,4 @@
 import gc
-import os
-import tempfile
 
 import jax
 import pytest
@@ -15,17 +13,6 @@ jax.config.update("jax_default_matmul_precision", "highest")
 jax.config.update("jax_include_full_tracebacks_in_locations", False)
 jax.config.update("jax_traceback_in_locations_limit", 0)
 gc.set_threshold(100_000, 50, 100)
-
-
-def pytest_configure(config):
-    """Many tests compile the same small programs, so the workers of one run share them."""
-    if not hasattr(config, "workerinput"):
-        folder = tempfile.TemporaryDirectory(prefix="compiled-")
-        config.add_cleanup(folder.cleanup)
-        os.environ["UNIFREEZE_TESTS_COMPILED"] = folder.name
-    jax.config.update("jax_compilation_cache_dir", os.environ["UNIFREEZE_TESTS_COMPILED"])
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)
 
 
 def pytest_addoption(parser):
@@ -46,6 +33,16 @@ def pytest_runtest_makereport(item):
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report(collector):
     return without_skips((yield), collector.config)
+
+
+@pytest.fixture(autouse=True)
+def quick_compiles(request):
+    """Most tests run a tiny program once, so its machine code is not worth optimising.
+
+    XLA still fuses the program and lays out its memory as it does for a user.
+    """
+    marks = {mark.name for mark in request.node.iter_markers()}
+    jax.config.update("jax_disable_most_optimizations", not marks & {"optimised", "pretrained"})
 
 
 @pytest.fixture

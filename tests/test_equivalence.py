@@ -17,6 +17,8 @@ import zoo
 
 import unifreeze
 
+pytestmark = pytest.mark.optimised
+
 STEPS = 3
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}  # a step of the slowest group is about 1e-3
 

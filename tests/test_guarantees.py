@@ -18,6 +18,8 @@ from flax.core import freeze
 
 import unifreeze
 
+pytestmark = pytest.mark.optimised
+
 OPTIMIZERS = {
     "train": lambda: optax.adamw(0.1, weight_decay=0.5),
     "slow": lambda: optax.sgd(0.1, momentum=0.9),

@@ -22,15 +22,6 @@ SHAPES = {
 X = jax.ShapeDtypeStruct((16, WIDTH), jnp.bfloat16)
 
 
-@pytest.fixture(autouse=True)
-def quick_machine_code():
-    """These steps are never run, and their memory is laid out before their code is optimised."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
-
-
 def peak_by_hand(loss, halves, tx, batch, results=3):
     """That of a donated step, whose third result is its loss, and the compiler's other figures."""
 

@@ -15,6 +15,7 @@ import pytest
 
 import unifreeze
 from unifreeze import SpecError
+from unifreeze.regions.intervals import positions
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,9 @@ def picked(params, spec):
     for array, pieces in zip(jax.tree.leaves(params), plan.pieces, strict=True):
         for piece in pieces:
             rate = piece.rate if piece.label != "frozen" else 0
-            found |= {(n, rate) for n in piece.region.take(array).ravel().tolist()}
+            for box in piece.region.boxes:
+                numbers = array[np.ix_(*map(positions, box))]
+                found |= {(n, rate) for n in numbers.ravel().tolist()}
     return found
 
 

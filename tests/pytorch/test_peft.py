@@ -24,14 +24,6 @@ pytestmark = pytest.mark.torch
 KEY = jax.random.key(0)
 
 
-@pytest.fixture(autouse=True, scope="module")
-def quick_compiles():
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
-
-
 def blank(params, spec):
     """The halves with zeros in all that trains, which takes no compilation."""
     shapes, _ = jax.eval_shape(lambda x: unifreeze.partition(x, spec, key=KEY), params)

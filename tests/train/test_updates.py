@@ -11,6 +11,8 @@ from train.loops import assert_close, assert_same_bits, bits, noise
 
 import unifreeze
 
+pytestmark = pytest.mark.optimised
+
 # -0.0, the smallest and a negative denormal, infinity, a quiet and a signalling NaN with payloads.
 ODD = {
     jnp.float32: np.uint32([0x80000000, 1, 0x80000123, 0x7F800000, 0x7FC01234, 0xFF800001]),

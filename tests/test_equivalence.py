@@ -158,6 +158,7 @@ def fine_tune(case, recipe, jit):
     return model.to_reference(params)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     ("case", "jit"),
     [
@@ -173,6 +174,7 @@ def test_fine_tuning_matches_plain_optax(case, jit):
     assert_trained_as_by_hand(fine_tune(case, recipe, jit), case[0], recipe, case[0] == "convnet")
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("model", zoo.MODELS)
 def test_frameworks_and_layouts_agree_with_each_other(model):
     cases = [case for case in zoo.CASES if case[0] == model]
@@ -185,6 +187,7 @@ def test_a_stack_unfreezes_in_stages_under_jit():
     assert_trained_as_by_hand(fine_tune(case, recipe, True), case[0], recipe)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     ("case", "recipe"),
     [

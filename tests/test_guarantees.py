@@ -171,6 +171,7 @@ def build(arrays, container, stacked):
     return CONTAINERS[container](flat)
 
 
+@pytest.mark.halved
 @pytest.mark.filterwarnings("ignore:nothing trains", "ignore:.* does nothing")
 @pytest.mark.parametrize("seed", range(14))
 def test_the_guarantees(seed):

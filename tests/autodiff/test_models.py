@@ -78,6 +78,7 @@ def assert_close(got, want, spec):
 SAMPLES = [(*case, i) for case in zoo.CASES for i in range(2 if case[0] == "mlp" else 1)]
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(("name", "framework", "stacked", "sample"), SAMPLES)
 def test_gradients_and_training_equal_the_masked_reference(name, framework, stacked, sample):
     """The seed leaves out `stacked`, so both forms of a model have to reach the same numbers."""
@@ -106,6 +107,7 @@ def test_gradients_and_training_equal_the_masked_reference(name, framework, stac
         assert not model.to_reference(grads)[key][~trains].any()
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     ("name", "framework", "stacked"),
     [case for case in zoo.CASES if case[::2] not in (("transformer", False), ("mlp", True))],

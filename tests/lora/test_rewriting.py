@@ -141,6 +141,7 @@ def test_any_other_use_merges_and_is_named(reason):
     assert f"'{path}' is merged because of {reason}" in problem
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("bits", [None, 8])
 @pytest.mark.parametrize(
     ("name", "spec"),

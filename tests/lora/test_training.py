@@ -110,6 +110,7 @@ def run(loss, trainable, frozen, tx, steps):
     return trainable, state, losses
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(("name", "framework", "stacked"), [x for x in zoo.CASES if x[0] != "mlp"])
 def test_twenty_steps_from_one_key_are_those_by_hand(name, framework, stacked):
     model, spec = zoo.build(name, framework, stacked=stacked), SPECS[name]

@@ -18,24 +18,30 @@ gc.set_threshold(100_000, 50, 100)
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail what would be skipped")
-    parser.addoption("--all-cases", action="store_true", help="run `halved` tests in full")
+    parser.addoption(
+        "--half",
+        choices=["first", "second", "both"],
+        default="first",
+        help="which cases of `halved` tests to run",
+    )
 
 
 def pytest_collection_modifyitems(config, items):
-    """Leave out half the cases of each `halved` test, unless they were asked for.
+    """Leave out half the cases of each `halved` test, unless tests were chosen by name.
 
     The parity of a case's bits gives a chequerboard. Taking every other case would drop all the
     stacked models, say.
     """
-    if config.getoption("--all-cases") or config.option.keyword or "::" in "".join(config.args):
+    wanted = config.getoption("--half")
+    if wanted == "both" or config.option.keyword or "::" in "".join(config.args):
         return
     seen, kept, left_out = Counter(), [], []
     for item in items:
-        odd = False
+        half = wanted
         if item.get_closest_marker("halved"):
-            odd = seen[item.function].bit_count() % 2
+            half = ("first", "second")[seen[item.function].bit_count() % 2]
             seen[item.function] += 1
-        (left_out if odd else kept).append(item)
+        (kept if half == wanted else left_out).append(item)
     config.hook.pytest_deselected(items=left_out)
     items[:] = kept
 

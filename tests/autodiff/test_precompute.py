@@ -51,6 +51,7 @@ def moved(weights, trained):
     return {name: x + 0.1 if name.startswith(trained) else x for name, x in weights.items()}
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     ("name", "framework", "stacked", "block"),
     [

@@ -126,6 +126,7 @@ def test_a_planted_fault_is_found(hook, fault, message, own_registry):
         check(**{hook: fault})
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("framework", zoo.FRAMEWORKS)
 def test_the_built_in_backends_pass_with_their_norms(framework):
     model = zoo.build("convnet", framework)

@@ -175,6 +175,7 @@ def outcomes(seed):
             yield verdict, how, axis, experts, ensemble, spec
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("seed", [*range(8), 62, 77, 204, 241, 379])
 def test_a_spec_picks_the_same_in_every_form_or_is_refused(seed):
     for verdict, how, *case in outcomes(seed):

@@ -65,6 +65,7 @@ def poisoned(grads):
     return spoilt
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_it_equals_the_optimizer_on_a_model_cut_by_hand(name):
     params, grads = noise(SHAPES), poisoned(noise(SHAPES, 1, (STEPS,)))

@@ -64,6 +64,7 @@ def check(layer, pairs):
         assert outcomes == {"equal"}
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("layer", LAYERS, ids=str)
 def test_between_jax_frameworks(layer):
     check(layer, itertools.permutations(drawn_layers.jax_forms(layer), 2))

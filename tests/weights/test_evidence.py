@@ -122,6 +122,7 @@ def stacked(layers, name, axis, boxed):
     return {"blocks": blocks, "gain": np.ones(1, "f")}
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("boxed", [False, True])
 @pytest.mark.parametrize("bias", [True, False])
 @pytest.mark.parametrize("sizes", [(3, 4, 6), (3, 4, 4), (4, 4, 6), (4, 4, 4)])

@@ -110,6 +110,7 @@ def drawn(seed):
     return file, model, rename
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("seed", range(40))
 def test_a_transfer_and_an_export_give_the_original_bits(seed, tmp_path, exported):
     file, model, rename = drawn(seed)

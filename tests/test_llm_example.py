@@ -25,6 +25,16 @@ def test_the_held_out_trips_share_no_name_city_or_wording_with_the_others():
 
 
 @pytest.mark.pretrained
+def test_the_tokenizer_that_comes_without_transformers_marks_the_answers():
+    tokenizer = llm.Tokenizer.from_file(llm.hf_hub_download(llm.MODEL, "tokenizer.json"))
+    examples = trips.HELD_OUT[:16]
+    for tokens, is_answer, (_, answer) in zip(
+        *llm.encode(tokenizer, examples), examples, strict=True
+    ):
+        assert tokenizer.decode(tokens[is_answer].tolist()) == answer
+
+
+@pytest.mark.pretrained
 @pytest.mark.torch
 def test_peft_gets_the_same_logits_from_the_adapter(tmp_path, capsys):
     peft, twins = pytest.importorskip("peft"), pytest.importorskip("pytorch.twins")
